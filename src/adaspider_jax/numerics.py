@@ -60,7 +60,19 @@ def squared_norm(tree: PyTree) -> jax.Array:
 
 def all_finite(tree: PyTree) -> jax.Array:
     """Whether no leaf holds NaN or infinity."""
-    return jnp.all(jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]))
+
+    def faults(leaf: jax.Array) -> jax.Array:
+        # On a CPU, XLA makes three kernels of `all`, and one of a reduction of a pair.
+        flags = [test(leaf).astype(jnp.int32) for test in (jnp.isnan, jnp.isinf)]
+        nan, infinite = jax.lax.reduce(
+            flags,
+            [np.int32(0)] * 2,
+            lambda first, second: list(map(jnp.bitwise_or, first, second)),
+            range(jnp.ndim(leaf)),
+        )
+        return nan | infinite
+
+    return jnp.equal(sum(map(faults, jax.tree.leaves(tree))), 0)
 
 
 def ratio(numerator: Any, denominator: Any) -> jax.Array:

@@ -10,6 +10,10 @@ from adaspider_jax.estimators.ledger import Ledger
 from adaspider_jax.numerics import PyTree, cond, copy, wide_zeros
 from adaspider_jax.problem.oracle import Oracle, mask_like
 
+# With this many steps in an epoch, a branch at each costs more than the one difference
+# that it would save at a reset.
+_RARE = 256
+
 
 class SpiderState(NamedTuple):
     """The last point that `update` was given, and the estimate there."""
@@ -27,11 +31,14 @@ def init_spider(params: PyTree) -> SpiderState:
 def spider_estimate(state: SpiderState, params: PyTree, oracle: Oracle) -> PyTree:
     """The full gradient if one is due, else the last estimate moved to `params`."""
     _, full_gradient = oracle.full_if(state.ledger.due)
-    return cond(
-        state.ledger.due,
-        lambda: mask_like(full_gradient, params),
-        lambda: optax.tree.add(oracle.grad_difference(state.previous), state.estimate),
-    )
+    exact = mask_like(full_gradient, params)
+
+    def moved() -> PyTree:
+        return optax.tree.add(oracle.grad_difference(state.previous), state.estimate)
+
+    if oracle.epoch_length >= _RARE:
+        return optax.tree.where(state.ledger.due, exact, moved())
+    return cond(state.ledger.due, lambda: exact, moved)
 
 
 def estimate_by_spider(period: int | None = None) -> optax.GradientTransformationExtraArgs:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adaspider_jax.numerics import is_traced
+from adaspider_jax.numerics import cond, is_traced
 
 MAX_ROWS = 2**31 - 1
 
@@ -54,10 +54,19 @@ def random_bits(seed: Any, step: Any, count: int, stream: int = 0) -> jax.Array:
 def random_below(seed: Any, step: Any, count: int, bound: Any) -> jax.Array:
     """`count` integers below `bound`: the top word of `bound` times 64 random bits."""
     bound = jnp.asarray(bound, jnp.uint32)
-    high, low = (random_bits(seed, step, count, stream) for stream in (0, 1))
-    middle = high * bound
-    carry = middle + _high_word(low, bound) < middle
-    return _high_word(high, bound) + carry
+
+    def draw() -> jax.Array:
+        high, low = (random_bits(seed, step, count, stream) for stream in (0, 1))
+        middle = high * bound
+        carry = middle + _high_word(low, bound) < middle
+        return _high_word(high, bound) + carry
+
+    if jax.default_backend() != "cpu":
+        return draw()
+    # Fused into a gather, the hash keeps a CPU from fetching several rows at once, which
+    # doubles the time. JAX 0.10 fuses across a barrier, but not across a branch.
+    always = jax.lax.optimization_barrier(np.True_)
+    return cond(always, draw, lambda: jnp.zeros(count, jnp.uint32))
 
 
 def _high_word(a: jax.Array, b: jax.Array) -> jax.Array:

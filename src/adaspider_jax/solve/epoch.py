@@ -1,15 +1,21 @@
 """One epoch as a pure function."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from adaspider_jax.estimators.ledger import spent
-from adaspider_jax.numerics import PyTree, RunningSum
+from adaspider_jax.estimators.ledger import is_due, spent
+from adaspider_jax.numerics import PyTree, RunningSum, cond, wide_zeros
 from adaspider_jax.problem.finite_sum import FiniteSum
+from adaspider_jax.problem.loss import Evaluation
+from adaspider_jax.problem.oracle import Oracle
+from adaspider_jax.problem.rows import Batch
 from adaspider_jax.problem.sampling import seed_words
+from adaspider_jax.solve.loop import hand_size, step_while
+from adaspider_jax.solve.shortcut import shortcut
 from adaspider_jax.solve.step import choose_batch_size, require_optimizer, take_step
 
 
@@ -25,6 +31,13 @@ class EpochInfo(NamedTuple):
     loss: jax.Array
 
 
+class _Progress(NamedTuple):
+    params: PyTree
+    state: PyTree
+    losses: RunningSum
+    step: jax.Array
+
+
 def run_epoch(
     optimizer: optax.GradientTransformation,
     problem: FiniteSum,
@@ -33,10 +46,10 @@ def run_epoch(
     key: Any,
     batch_size: int | None = None,
 ) -> tuple[PyTree, PyTree, EpochInfo]:
-    """Takes ⌈n/b⌉ steps in one `lax.scan`.
+    """Takes ⌈n/b⌉ steps in one compiled loop.
 
-    It is pure, and works under `jit`, `vmap` and an outer `scan`. Called without
-    `jit`, it compiles anew each time.
+    It is pure, and works under `jit`, `vmap`, `grad` and an outer `scan`. Called
+    without `jit`, it compiles anew each time.
 
     Args:
         optimizer: One of this library's, or any Optax transformation.
@@ -70,15 +83,40 @@ def run_epoch(
     steps = -(-size // batch_size)
     seed = seed_words(key)
 
-    def step(carry: tuple[Any, ...], _: None) -> tuple[tuple[Any, ...], None]:
-        params, state, losses, index = carry
-        oracle = problem.sample(params, seed, batch_size, index)
-        params, state = take_step(optimizer, oracle, state)
-        return (params, state, losses.add(oracle.value), index + 1), None
+    def take(now: _Progress, batch: Batch, full: Evaluation | None = None) -> _Progress:
+        oracle = Oracle.at(problem, now.params, batch)
+        moved = take_step(optimizer, oracle, now.state, full)
+        return _Progress(*moved, now.losses.add(oracle.value), now.step + 1)
+
+    def scan() -> _Progress:
+        def step(now: _Progress, _: None) -> tuple[_Progress, None]:
+            return take(now, problem.rows.draw(seed, now.step, batch_size)), None
+
+        return jax.lax.scan(step, start, length=steps)[0]
+
+    def to_next_reset(first: _Progress) -> _Progress:
+        due, full = is_due(first.state), None
+        if due is not None:
+            full = cond(
+                due,
+                lambda: problem.evaluate(first.params),
+                lambda: wide_zeros(jax.eval_shape(problem.evaluate, first.params)),
+            )
+
+        def goes_on(now: _Progress) -> jax.Array:
+            waits = False if due is None else (now.step > first.step) & is_due(now.state)
+            return (now.step < steps) & jnp.logical_not(waits)
+
+        step = functools.partial(take, full=full)
+        return step_while(goes_on, step, first, problem, seed, batch_size)
+
+    def by_periods() -> _Progress:
+        """With the full gradients outside it, a loop of small steps can be one kernel."""
+        return jax.lax.while_loop(lambda now: now.step < steps, to_next_reset, start)
 
     loss = jax.eval_shape(lambda: problem.sample(params, seed, batch_size).value)
-    start = (params, state, RunningSum.zeros_like(loss), jnp.uint32(0))
-    (params, new_state, losses, _), _ = jax.lax.scan(step, start, length=steps)
-    batches, fulls = spent(state, new_state)
+    start = _Progress(params, state, RunningSum.zeros_like(loss), jnp.uint32(0))
+    end = shortcut(by_periods, scan) if hand_size(problem, batch_size) else scan()
+    batches, fulls = spent(state, end.state)
     passes = fulls + (batches + steps) * (batch_size / size)
-    return params, new_state, EpochInfo(passes.astype(float), losses.total / steps)
+    return end.params, end.state, EpochInfo(passes.astype(float), end.losses.total / steps)

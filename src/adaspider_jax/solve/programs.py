@@ -13,7 +13,10 @@ from adaspider_jax.optimizers.autospider.survey import Survey
 from adaspider_jax.problem import terms
 from adaspider_jax.problem.finite_sum import FiniteSum
 from adaspider_jax.problem.loss import Evaluation, Loss
+from adaspider_jax.problem.oracle import Oracle
+from adaspider_jax.problem.rows import Batch
 from adaspider_jax.problem.shards import Shards
+from adaspider_jax.solve.loop import step_while
 from adaspider_jax.solve.step import take_step
 from adaspider_jax.solve.tracing import PinnedOptimizer
 
@@ -95,9 +98,9 @@ def take_steps(
         steps, _, done = counts(now)
         return ~done & (steps < max_steps)
 
-    def step(now: Iterate) -> Iterate:
-        oracle = problem.sample(now.params, seed, batch_size, now.step)
+    def take(now: Iterate, batch: Batch) -> Iterate:
+        oracle = Oracle.at(problem, now.params, batch)
         return Iterate(*take_step(pinned.optimizer, oracle, now.state, full), now.step + 1)
 
-    end = jax.lax.while_loop(goes_on, step, iterate)
+    end = step_while(goes_on, take, iterate, problem, seed, batch_size)
     return end, jnp.stack(counts(end))

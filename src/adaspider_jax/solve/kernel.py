@@ -1,0 +1,69 @@
+"""Has XLA compile a whole loop of small operations into one CPU kernel.
+
+Otherwise it launches each operation by itself, which takes four times as long as the
+arithmetic of a step on one row. From JAX 0.12, XLA picks such loops out unasked. Before,
+it has to be told, and fails to compile a loop that holds anything but simple operations.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend import core
+
+from adaspider_jax.numerics import PyTree
+
+# From this many entries XLA hands an operation to a library, which a kernel cannot call.
+_LARGE = 4096
+_CONTAINERS = "cond custom_jvp_call custom_vjp_call custom_vmap_call jit scan while"
+_OPERATIONS = """
+    abs add add_any and broadcast_in_dim cbrt clamp concatenate convert_element_type
+    copy cos div dot_general dynamic_slice dynamic_update_slice eq erf erfc exp expm1 ge
+    gt integer_pow iota is_finite le log log1p logistic lt max min mul ne neg not
+    one_minus_square or pad pow reduce reduce_and reduce_max reduce_min reduce_or
+    reduce_sum rem reshape rsqrt select_n shift_right_logical sign sin slice split sqrt
+    square squeeze stack stop_gradient sub tanh transpose unstack xor
+"""
+_SIMPLE = frozenset(_OPERATIONS.split())
+_TYPES = ("bool", "int8", "uint8", "int32", "uint32", "int64", "float32", "float64")
+
+
+def in_one_kernel(loop: Callable[[], PyTree]) -> PyTree:
+    """`loop()`, which must be traced for a CPU, and never be batched or differentiated."""
+    # With several devices, XLA may put communication anywhere.
+    if jax.__version_info__ >= (0, 12) or jax.device_count() > 1:
+        return loop()
+    closed, shapes = jax.make_jaxpr(loop, return_shape=True)()
+    call = jax.jit(lambda consts: jax.core.eval_jaxpr(closed.jaxpr, consts))
+    results = call(closed.consts)
+    if _is_simple(closed.jaxpr):
+        # Metadata on a value goes to the operation that made it, which is the call.
+        results = set_xla_metadata(results, xla_cpu_small_call=True, inlineable=False)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def _is_simple(jaxpr: core.Jaxpr) -> bool:
+    return all(
+        all(map(_is_simple, core.jaxprs_in_params(equation.params)))
+        and _is_simple_operation(equation)
+        for equation in jaxpr.eqns
+    )
+
+
+def _is_simple_operation(equation: Any) -> bool:
+    name = equation.primitive.name
+    if name not in _SIMPLE:
+        return name in _CONTAINERS.split()
+    read = [] if name == "dynamic_slice" else equation.invars
+    arrays = [variable.aval for variable in (*read, *equation.outvars)]
+    if any(array.size >= _LARGE or array.dtype.name not in _TYPES for array in arrays):
+        return False
+    if name != "dot_general":
+        return True
+    # A product of two matrices goes to a library at any size.
+    (summed, _), _ = equation.params["dimension_numbers"]
+    left, right, _ = arrays
+    length = math.prod(left.shape[axis] for axis in summed)
+    return length in (1, left.size, right.size) and left.dtype == right.dtype
