@@ -11,7 +11,7 @@ import pytest
 from jax.experimental import checkify
 
 import adaspider_jax as asj
-from adaspider_jax.solve import engine, loop
+from adaspider_jax.solve import engine, kernel, loop
 from tests.problems import classification, logistic
 
 START = np.full(5, 0.1, np.float32)
@@ -115,6 +115,16 @@ def test_a_simple_step_is_one_kernel():
     asked = "xla_cpu_small_call" in lowered.as_text()
     assert asked == (jax.__version_info__ < (0, 12) and jax.device_count() == 1)
     assert "xla_cpu_small_call" in lowered.compile().as_text()
+
+
+def test_a_loop_may_ignore_what_it_reads():
+    @jax.jit
+    def count(limit, unused):
+        return kernel.in_one_kernel(
+            lambda: jax.lax.while_loop(lambda i: i < limit + 0 * unused, lambda i: i + 1, 0)
+        )
+
+    assert count(3, 5) == 3
 
 
 def end_of(runner, rate, strength):

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
@@ -17,6 +18,8 @@ from adaspider_jax.numerics import PyTree
 
 # From this many entries XLA hands an operation to a library, which a kernel cannot call.
 _LARGE = 4096
+# Inputs are copied, and a loop may read only a little of a large one.
+_LARGEST_INPUT = 2**16
 _CONTAINERS = "cond custom_jvp_call custom_vjp_call custom_vmap_call jit scan while"
 _OPERATIONS = """
     abs add add_any and broadcast_in_dim cbrt clamp concatenate convert_element_type
@@ -36,11 +39,22 @@ def in_one_kernel(loop: Callable[[], PyTree]) -> PyTree:
     if jax.__version_info__ >= (0, 12) or jax.device_count() > 1:
         return loop()
     closed, shapes = jax.make_jaxpr(loop, return_shape=True)()
-    call = jax.jit(lambda consts: jax.core.eval_jaxpr(closed.jaxpr, consts))
-    results = call(closed.consts)
-    if _is_simple(closed.jaxpr):
+
+    def run(inputs: list[Any]) -> list[Any]:
+        return jax.core.eval_jaxpr(closed.jaxpr, inputs)
+
+    if _is_simple(closed.jaxpr) and all(
+        jnp.size(x) <= _LARGEST_INPUT for x in closed.consts
+    ):
+        # XLA aborts on a kernel that ignores an input, so each is an output as well.
+        call = jax.jit(lambda inputs: (run(inputs), jax.lax.optimization_barrier(inputs)))
         # Metadata on a value goes to the operation that made it, which is the call.
-        results = set_xla_metadata(results, xla_cpu_small_call=True, inlineable=False)
+        marked = set_xla_metadata(
+            call(closed.consts), xla_cpu_small_call=True, inlineable=False
+        )
+        results, _ = jax.lax.optimization_barrier(marked)
+    else:
+        results = run(closed.consts)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
