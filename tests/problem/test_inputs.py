@@ -9,6 +9,7 @@ from jax.experimental.sparse import BCOO
 from scipy import sparse
 
 import adaspider_jax as asj
+from adaspider_jax.problem import inputs, memory
 from tests.compilations import compilations
 from tests.problems import classification, logistic
 
@@ -173,3 +174,34 @@ def test_bad_data_is_refused_before_anything_is_compiled(data, message):
     with compilations() as compiled, pytest.raises((TypeError, ValueError), match=message):
         asj.minimize(logistic, START, data)
     assert not compiled
+
+
+@pytest.mark.parametrize("hold", [np.asarray, np.asfortranarray, pd.DataFrame])
+def test_long_data_is_converted_whole_and_errors_name_the_true_row(hold):
+    long = np.arange(70_000 * 3.0).reshape(-1, 3)
+    np.testing.assert_array_equal(asj.FiniteSum(logistic, hold(long)).rows.data, long)
+    for value, word in ((1e300, "overflows"), (np.nan, "NaN")):
+        with pytest.raises(ValueError, match=rf"(?=.*{word}).*in row 65432\b"):
+            asj.FiniteSum(logistic, hold(changed(long, (65_432, 1), value)))
+
+
+def test_a_problem_keeps_its_rows_when_the_users_array_changes():
+    rows = memory.aligned_empty((4096,), np.float32)
+    rows[:] = 1
+    problem = asj.FiniteSum(lambda x, a: x * a, rows)
+    rows[:] = 2
+    assert problem.value(1.0) == 1
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU shares memory.")
+def test_the_device_takes_over_the_converted_copy():
+    copy = inputs.as_array(np.ones((4096, 3)), "data", copy=True)
+    assert jax.device_put(copy).unsafe_buffer_pointer() == copy.ctypes.data
+
+
+def test_rows_that_passed_with_a_weight_of_zero_are_checked_again_without():
+    data = jnp.asarray(changed(X, (3, 0), np.nan)), jnp.asarray(Y)
+    asj.FiniteSum(logistic, data, weights=np.arange(200) != 3)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="NaN in row 3"):
+            asj.FiniteSum(logistic, data)

@@ -1,6 +1,7 @@
 """Turns data, as users hold it, into checked arrays."""
 
 import numbers
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from adaspider_jax.numerics import PyTree, is_stream, is_traced
+from adaspider_jax.problem import memory
 from adaspider_jax.problem.sampling import MAX_ROWS
+
+# Enough for Python's work on each column of a frame not to show. At a power of two, the
+# columns would compete for the same places in a cache.
+_ROWS_OF_A_COLUMN = 10_000
+# JAX arrays never change, so a sweep over the same ones reads them for NaN only once.
+_FINITE: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
 
 
 def is_one_array(node: Any) -> bool:
@@ -30,12 +38,21 @@ def map_named(function: Any, tree: PyTree, name: str) -> PyTree:
     )
 
 
-def as_array(value: Any, name: str) -> Any:
-    """`value` as a JAX or NumPy array of numbers, in a type that JAX keeps."""
+def as_array(value: Any, name: str, *, copy: bool = False) -> Any:
+    """`value` as a JAX or NumPy array of numbers, in a type that JAX keeps.
+
+    With `copy`, a NumPy result is a new array that the device can take over.
+    """
     if hasattr(value, "iloc") and value.ndim == 2:
         return _from_frame(value, name)
     array = as_numbers(value, name)
-    return array if isinstance(array, jax.Array) else _narrow(array, name)
+    if isinstance(array, jax.Array):
+        return array
+    if not (copy and array.ndim):
+        return _narrow(array, name)
+    return memory.assemble(
+        array.shape, lambda rows: _narrow(array[rows], name, first_row=rows.start)
+    )
 
 
 def as_numbers(value: Any, name: str) -> Any:
@@ -97,9 +114,14 @@ def _from_frame(frame: Any, name: str) -> np.ndarray:
     dtype: Any = bool if kinds == {"b"} else int
     if not kinds <= set("biu"):
         dtype = np.result_type(np.float32, *(column.dtype for column in columns))
-    return np.column_stack(
-        [_narrow(c, n, np.dtype(dtype)) for c, n in zip(columns, names, strict=True)]
-    )
+
+    def read(rows: slice) -> np.ndarray:
+        pairs = zip(columns, names, strict=True)
+        return np.stack(
+            [_narrow(c[rows], n, np.dtype(dtype), rows.start) for c, n in pairs]
+        ).T
+
+    return memory.assemble(frame.shape, read, _ROWS_OF_A_COLUMN)
 
 
 def _narrow(
@@ -117,7 +139,9 @@ def _narrow(
         if array.dtype.kind in "iu":
             changed = (narrow.astype(array.dtype) != array) | ((narrow < 0) != (array < 0))
         else:
-            changed = np.isinf(narrow) & ~np.isinf(array)
+            changed = np.isinf(narrow)
+            if changed.any():
+                changed &= ~np.isinf(array)
     if changed.any():
         where = np.unravel_index(changed.argmax(), changed.shape)
         row = f" in row {first_row + where[0]}" if where else ""
@@ -170,29 +194,30 @@ def require_finite(
 
     An unsigned integer that would turn negative is refused too.
     """
-    if is_traced(array):
+    if is_traced(array) or _FINITE.get(id(array)) is array:
         return
     # The loss gets unsigned integers as signed ones, unless a pair is a raw JAX key.
     if array.dtype in (np.uint32, np.uint64) and array.shape[1:] != (2,):
         _narrow(np.asarray(array), name, np.dtype(int), first_row)
     if not jnp.issubdtype(array.dtype, jnp.inexact):
         return
-    array = np.asarray(array)
-    stride = max(1, 2**18 * len(array) // max(1, array.size))  # A slice fits the cache.
-    for start in range(0, len(array), stride):
-        finite = np.isfinite(array[start : start + stride])
+    values = np.asarray(array)
+    for rows in memory.slices(values.shape):
+        finite = np.isfinite(values[rows])
         if finite.all():
             continue
         bad = ~finite.reshape(len(finite), -1).all(axis=1)
         if counted is not None:
-            bad &= counted[start : start + stride]
+            bad &= counted[rows]
         if bad.any():
-            row = start + int(bad.argmax())
-            kind = "NaN" if np.isnan(array[row]).any() else "infinity"
+            row = rows.start + int(bad.argmax())
+            kind = "NaN" if np.isnan(values[row]).any() else "infinity"
             raise ValueError(
                 f"{name} holds {kind} in row {first_row + row}, and must be finite. "
                 "Drop such rows, fill them in, or give them a weight of zero."
             )
+    if isinstance(array, jax.Array) and counted is None:
+        _FINITE[id(array)] = array
 
 
 def as_indices(indices: Any, size: int) -> Any:

@@ -1,6 +1,7 @@
 """Data that lives on one device."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -114,7 +115,8 @@ class Padded(Blocks):
 
 def as_rows(data: PyTree, weights: Any = None) -> Rows:
     """Checks users' data and puts it on the device."""
-    data = inputs.map_named(inputs.as_array, data, "data")
+    convert = functools.partial(inputs.as_array, copy=jax.default_backend() == "cpu")
+    data = inputs.map_named(convert, data, "data")
     size = inputs.count_rows(data)
     counted = None
     if weights is not None:
@@ -124,4 +126,8 @@ def as_rows(data: PyTree, weights: Any = None) -> Rows:
         if weights is not None:
             counted = np.asarray(weights.values) > 0
         inputs.map_named(lambda x, n: inputs.require_finite(x, n, counted), data, "data")
-    return Rows(jax.tree.map(jnp.asarray, data), weights)
+    # Unlike `device_put`, `jnp.asarray` would copy the copies.
+    data = jax.tree.map(
+        lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), data
+    )
+    return Rows(data, weights)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import math
 import mmap
 import numbers
 import os
@@ -17,13 +16,12 @@ import numpy as np
 
 from adaspider_jax.numerics import PyTree
 from adaspider_jax.problem import inputs
+from adaspider_jax.problem.memory import aligned_empty, is_aligned
 
 READ_BYTES = 2**23
 _WEIGHTS_READ = 2**17
 # A read of this much costs little more than a read of one row.
 _CHEAP_READ_BYTES = 2**15
-# JAX takes over an array so aligned without copying it, when the device is a CPU.
-_ALIGNMENT = 64
 # What marks tensors, data frames and sparse matrices, which are in memory already.
 _IN_MEMORY = ("__dlpack__", "__array_interface__", "to_numpy", "tocsr", "todense")
 
@@ -237,7 +235,7 @@ class Table:
             rows = column.read(start, stop) if stop > start else filler[:0]
             if check and len(rows):
                 inputs.require_finite(rows, column.name, counted[: len(rows)], start)
-            if whole and column.stored and _is_aligned(rows):
+            if whole and column.stored and is_aligned(rows):
                 # A mapped file is read when its pages are touched: here, not on the device.
                 rows.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].sum()
                 return rows
@@ -272,18 +270,6 @@ def require_some_weight(largest: float) -> None:
     """Refuses weights of which the largest is zero."""
     if not largest:
         raise ValueError("All weights are zero. Give some row a positive weight.")
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """An uninitialised array that JAX need not copy."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    offset = -memory.ctypes.data % _ALIGNMENT
-    return memory[offset : offset + size].view(dtype).reshape(shape)
-
-
-def _is_aligned(array: np.ndarray) -> bool:
-    return array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0
 
 
 def _own_rows(array: jax.Array, name: str) -> np.ndarray:
