@@ -25,6 +25,16 @@ def test_the_counter_sees_a_compilation():
     assert len(compiled) == 1
 
 
+@pytest.mark.parametrize("committed", [False, True])
+def test_a_first_call_compiles_each_program_once(committed):
+    data = jax.device_put(
+        classification(211 + committed), jax.devices()[0] if committed else None
+    )
+    with compilations() as compiled:
+        asj.minimize(logistic, START, data, optimizer=asj.adaspider())
+    assert sorted(compiled) == ["jit(add_blocks)", "jit(start)", "jit(take_steps)"]
+
+
 @pytest.mark.parametrize("make", [lambda: None, asj.adaspider], ids=["default", "ada"])
 def test_a_second_call_compiles_nothing(make):
     def run(start=START, data=DATA, args=(0.1,), **options):

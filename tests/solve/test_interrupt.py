@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import adaspider_jax as asj
-from adaspider_jax.hosts import Hosts
-from adaspider_jax.solve import engine, programs
+from adaspider_jax.solve import pace, programs
 from tests.problems import classification, logistic
 
 START = np.zeros(5, np.float32)
@@ -27,17 +26,21 @@ def _ctrl_c_raises():
 
 def press_ctrl_c(monkeypatch, program, when):
     """Sends SIGINT as a call of `program` returns, and lists the calls that follow."""
-    real, later = getattr(programs, program), []
+    stepping, later = program == "take_steps", []
+    real = programs.stepper(3000) if stepping else programs.add_blocks
 
-    def call(*args, **kwargs):
-        output = jax.block_until_ready(real(*args, **kwargs))
+    def call(*args):
+        output = jax.block_until_ready(real(*args))
         if when():
             later.append(program)
             signal.raise_signal(signal.SIGINT)
         return output
 
-    monkeypatch.setattr(programs, program, call)
-    monkeypatch.setattr(engine, "CALL_SECONDS", 0)  # One block or step in each call.
+    call.lower = real.lower
+    monkeypatch.setattr(
+        programs, *(("stepper", lambda _: call) if stepping else (program, call))
+    )
+    monkeypatch.setattr(pace, "CALL_SECONDS", 0)  # One block or step in each call.
     return later
 
 
@@ -73,12 +76,18 @@ def test_ctrl_c_inside_the_callback():
 
 
 @pytest.mark.parametrize("unit_seconds", [1e-7, 1e-3, 0.5])
-def test_calls_are_sized_to_stay_well_under_a_second(monkeypatch, unit_seconds):
-    pace, clock = engine.Pace(Hosts()), [0.0]
-    monkeypatch.setattr(engine.time, "perf_counter", lambda: clock[0])
+def test_calls_are_sized_to_stay_well_under_a_second(unit_seconds):
+    learner = pace.Pace()
     for _ in range(10):
-        began, seconds = clock[0], 1e-4 + pace.amount * unit_seconds
-        clock[0] += seconds
-        pace.learn(pace.amount, began)
+        seconds = 1e-4 + learner.amount * unit_seconds
+        learner.learn(learner.amount, seconds)
         assert seconds < 0.6
     assert seconds > 0.05
+
+
+def test_a_short_job_does_not_slow_the_pace_but_a_long_call_does():
+    learner = pace.Pace(rate=1e4)
+    learner.learn(1, 1e-3)
+    assert learner.amount == 1000
+    learner.learn(500, 5.0)
+    assert learner.amount == 10

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import adaspider_jax as asj
-from adaspider_jax.solve import engine
+from adaspider_jax.solve import pace
 from tests.compilations import compilations
 from tests.problems import classification, logistic
 
@@ -153,7 +153,7 @@ def test_the_same_seed_gives_the_same_bits_however_the_work_is_cut(optimizer, mo
     first, other = run(seed=3), run(seed=4)
     assert (first.params != other.params).any()
     for seconds, seed in [(0, 3), (1e-4, jax.random.key(3)), (1e6, jax.random.PRNGKey(3))]:
-        monkeypatch.setattr(engine, "CALL_SECONDS", seconds)
+        monkeypatch.setattr(pace, "CALL_SECONDS", seconds)
         again = run(seed=seed)
         np.testing.assert_array_equal(again.params, first.params)
         np.testing.assert_array_equal(again.history.loss, first.history.loss)

@@ -11,7 +11,7 @@ import pytest
 from jax.experimental import checkify
 
 import adaspider_jax as asj
-from adaspider_jax.solve import engine, kernel, loop
+from adaspider_jax.solve import kernel, loop, pace
 from tests.problems import classification, logistic
 
 START = np.full(5, 0.1, np.float32)
@@ -163,7 +163,7 @@ def test_where_minimize_cuts_a_hand_changes_no_bit(monkeypatch, optimizer):
         return asj.minimize(logistic, START, DATA, **options)
 
     whole = run()
-    monkeypatch.setattr(engine, "CALL_SECONDS", 0)
+    monkeypatch.setattr(pace, "CALL_SECONDS", 0)
     cut = run()
     assert whole.passes == cut.passes > 2
     np.testing.assert_array_equal(whole.params, cut.params)

@@ -161,8 +161,10 @@ def _probe(
         return widen(_grad(loss, cast_like(point, params), row))
 
     signs = jax.vmap(unflatten)(signs)
-    both = jax.vmap(jax.vmap(grad, (None, 0, 0)), (0, None, None))
-    grads = both(jnp.array([1, -1], flat.dtype), signs, batch)
+    # A row that both sides shared would make many tiny matrix products, which are slow.
+    twice = jax.tree.map(lambda x: jax.lax.broadcast(x, (2,)), batch)
+    both = jax.vmap(jax.vmap(grad, (None, 0, 0)), (0, None, 0))
+    grads = both(jnp.array([1, -1], flat.dtype), signs, twice)
     return signs, jax.tree.map(lambda g: g[0] - g[1], grads)
 
 

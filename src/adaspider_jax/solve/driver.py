@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from adaspider_jax.problem.table import ReadError
 from adaspider_jax.solve.engine import Engine, Point
@@ -51,7 +52,7 @@ def drive(
         if not run.records:
             _require_finite_start(point)
         run.examples += size
-        figures = (point.loss, point.grad_norm, jax.device_get(point.full.aux))
+        figures = (point.loss, point.grad_norm, jax.tree.map(np.asarray, point.full.aux))
         run.note(point, Record(run.examples / size, time.perf_counter() - began, *figures))
         mark(run)
 

@@ -1,5 +1,6 @@
 """Runs the compiled programs in calls short enough for Ctrl-C."""
 
+import concurrent.futures
 import contextlib
 import time
 from collections.abc import Iterator
@@ -14,11 +15,9 @@ from adaspider_jax.problem import summation
 from adaspider_jax.problem.finite_sum import FiniteSum
 from adaspider_jax.problem.loss import Evaluation
 from adaspider_jax.solve import programs
+from adaspider_jax.solve.pace import MAX_COUNT, Pace, paces_of
 from adaspider_jax.solve.programs import Iterate
 from adaspider_jax.solve.tracing import PinnedOptimizer
-
-CALL_SECONDS = 0.1
-MAX_COUNT = 2**30
 
 
 class Point(NamedTuple):
@@ -44,21 +43,6 @@ class Point(NamedTuple):
         return bool(np.isfinite(self.loss) and np.isfinite(self.grad_norm))
 
 
-class Pace:
-    """Learns how much work fits into one call. The amount changes no bit of a result."""
-
-    def __init__(self, hosts: Hosts) -> None:
-        self.amount, self._hosts = 1, hosts
-
-    def learn(self, done: int, began: float) -> None:
-        """Notes that `done` units have finished since the time `began`."""
-        seconds = max(self._hosts.share(lambda: time.perf_counter() - began))
-        fits = done * CALL_SECONDS / max(seconds, 1e-6)
-        # A call cut short by the end of its job is mostly overhead, and says little.
-        if done >= self.amount or fits < done:
-            self.amount = int(np.clip(fits, 1, MAX_COUNT))
-
-
 class Engine:
     """Takes full gradients and steps on one problem. Use it in a `with` statement.
 
@@ -77,7 +61,8 @@ class Engine:
         self.batch_size, self.seed = batch_size, seed
         self.hosts = Hosts(getattr(problem.rows, "mesh", None))
         self.first, self._empty = self._start(params)
-        self._blocks, self._steps = Pace(self.hosts), Pace(self.hosts)
+        self._blocks, self._steps = self._paces()
+        self._take_steps = programs.stepper(problem.size)
         self._exits = contextlib.ExitStack()
 
     def __enter__(self) -> "Engine":
@@ -101,6 +86,8 @@ class Engine:
 
     def evaluate(self, params: PyTree) -> Evaluation:
         """The smooth part's value and gradient, for one pass."""
+        if not self._blocks.rate:
+            self._compile_ahead(params)
         blocks = summation.count_blocks(self.problem.size)
         return self._add_blocks(self.problem, params, self._empty, blocks).total
 
@@ -110,7 +97,7 @@ class Engine:
 
     def point(self, params: PyTree, full: Evaluation) -> Point:
         """Adds any non-smooth terms to `full`, the `evaluate` of `params`."""
-        loss, slope = float(full.value), full.grad
+        loss, slope = float(np.asarray(full.value)), full.grad
         if self.problem.prox is not None:
             term, slope = programs.with_terms(self.problem.prox, params, full)
             loss += float(term)
@@ -128,7 +115,7 @@ class Engine:
         while not done:
             problem, max_steps = self._source(iterate)
             began = time.perf_counter()
-            iterate, counts = programs.take_steps(
+            iterate, counts = self._take_steps(
                 self.optimizer,
                 self.batch_size,
                 problem,
@@ -140,12 +127,32 @@ class Engine:
                 min(allowance // self.batch_size, MAX_COUNT),
             )
             steps, batches, done = np.asarray(counts).tolist()
-            self._steps.learn(steps, began)
+            self._steps.learn(steps, self._since(began))
             checked, allowance = False, allowance - batches * self.batch_size
             yield iterate, batches * self.batch_size
 
     def _start(self, params: PyTree) -> tuple[Iterate, RunningSum]:
         return programs.start(self.optimizer, self.problem, params)
+
+    def _paces(self) -> tuple[Pace, Pace]:
+        problem = self.problem
+        functions = jax.tree.structure((problem.loss, problem.prox))
+        return paces_of((functions, self.optimizer, problem.size, self.batch_size))
+
+    def _since(self, began: float) -> float:
+        """The seconds since `began` on the slowest host, so that all cut work alike."""
+        return max(self.hosts.share(lambda: time.perf_counter() - began))
+
+    def _compile_ahead(self, params: PyTree) -> None:
+        """Traces the steps while another thread compiles the full gradient."""
+        problem, seed = self.problem, self.seed
+        blocks = programs.add_blocks.lower(problem, params, self._empty, 0, 1)
+        with concurrent.futures.ThreadPoolExecutor(1, "adaspider-compile") as thread:
+            thread.submit(blocks.compile)  # The first call meets any error again.
+            method = (self.optimizer, self.batch_size)
+            self._take_steps.lower(
+                *method, problem, self.first, self.blank, seed, True, 1, 1
+            )
 
     def _source(self, iterate: Iterate) -> tuple[FiniteSum, int]:
         """The problem from which the next mini-batches come, and how many may."""
@@ -159,6 +166,6 @@ class Engine:
             stop, began = min(count, first + self._blocks.amount), time.perf_counter()
             total = programs.add_blocks(problem, params, total, first, stop)
             total.total.value.block_until_ready()
-            self._blocks.learn(stop - first, began)
+            self._blocks.learn(stop - first, self._since(began))
             first = stop
         return total

@@ -13,7 +13,8 @@ from adaspider_jax.problem.loss import Evaluation
 from adaspider_jax.problem.shards import Shards
 from adaspider_jax.problem.stream import ReadAhead, Stream
 from adaspider_jax.solve import programs
-from adaspider_jax.solve.engine import MAX_COUNT, Engine
+from adaspider_jax.solve.engine import Engine
+from adaspider_jax.solve.pace import MAX_COUNT, Pace
 from adaspider_jax.solve.programs import Iterate
 
 
@@ -87,6 +88,10 @@ class MeshEngine(Engine):
             return jax.make_array_from_single_device_arrays(leaf.shape, everywhere, copies)
 
         return jax.tree.map(copy, tree)
+
+    def _paces(self) -> tuple[Pace, Pace]:
+        """New ones, since one host may remember a run that another does not."""
+        return Pace(), Pace()
 
     def release(self, tree: PyTree) -> PyTree:
         """`tree` as ordinary arrays, which a host can use without the others."""

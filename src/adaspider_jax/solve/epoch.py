@@ -48,8 +48,8 @@ def run_epoch(
 ) -> tuple[PyTree, PyTree, EpochInfo]:
     """Takes ⌈n/b⌉ steps in one compiled loop.
 
-    It is pure, and works under `jit`, `vmap`, `grad` and an outer `scan`. Called
-    without `jit`, it compiles anew each time.
+    It is pure, and works under `jit`, `vmap` and an outer `scan`. Called without
+    `jit`, it compiles anew each time.
 
     Args:
         optimizer: One of this library's, or any Optax transformation.
@@ -104,8 +104,12 @@ def run_epoch(
             )
 
         def goes_on(now: _Progress) -> jax.Array:
-            waits = False if due is None else (now.step > first.step) & is_due(now.state)
-            return (now.step < steps) & jnp.logical_not(waits)
+            unfinished, due = now.step < steps, is_due(now.state)
+            return (
+                unfinished
+                if due is None
+                else unfinished & (~due | (now.step == first.step))
+            )
 
         step = functools.partial(take, full=full)
         return step_while(goes_on, step, first, problem, seed, batch_size)

@@ -20,6 +20,9 @@ from adaspider_jax.solve.loop import step_while
 from adaspider_jax.solve.step import take_step
 from adaspider_jax.solve.tracing import PinnedOptimizer
 
+# Below this many rows, compiling usually takes far longer than the run.
+_FEW_ROWS = 10_000
+
 
 class Iterate(NamedTuple):
     """Where the optimizer is. The number of steps taken keys the next mini-batch."""
@@ -29,7 +32,9 @@ class Iterate(NamedTuple):
     step: jax.Array
 
 
-@functools.partial(jax.jit, static_argnums=0)
+# Rows that are committed to a device must commit the results too, as they do those of
+# the other programs, which would otherwise compile for both kinds.
+@functools.partial(jax.jit, static_argnums=0, keep_unused=True)
 def start(
     pinned: PinnedOptimizer, problem: FiniteSum, params: PyTree
 ) -> tuple[Iterate, RunningSum]:
@@ -61,7 +66,19 @@ def with_terms(prox: PyTree, params: PyTree, full: Evaluation) -> tuple[Any, PyT
     return terms.value(prox, params), terms.slope(prox, params, full.grad)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+def stepper(size: int) -> Any:
+    """`take_steps`, compiled as suits a problem of `size` rows."""
+    return _compiled_steps(size < _FEW_ROWS and jax.__version_info__ < (0, 11))
+
+
+@functools.cache
+def _compiled_steps(in_haste: bool) -> Any:
+    # JAX 0.10 still has XLA's older code generator. It takes two thirds of the time, and
+    # its code is as fast, except that it takes a sixth longer over a sparse loss.
+    options = {"xla_cpu_use_fusion_emitters": False} if in_haste else None
+    return jax.jit(take_steps, static_argnums=(0, 1), compiler_options=options)
+
+
 def take_steps(
     pinned: PinnedOptimizer,
     batch_size: int,

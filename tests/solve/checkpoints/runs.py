@@ -5,7 +5,7 @@ import sys
 import numpy as np
 
 import adaspider_jax as asj
-from adaspider_jax.solve import engine
+from adaspider_jax.solve import pace
 from tests.problems import classification, logistic
 
 X, Y = classification()
@@ -26,5 +26,5 @@ def fit(**options):
 
 
 if __name__ == "__main__":
-    engine.CALL_SECONDS = 0  # One step in a call, and so a save after every step.
+    pace.CALL_SECONDS = 0  # One step in a call, and so a save after every step.
     fit(checkpoint_dir=sys.argv[1], checkpoint_seconds=0, optimizer=OPTIMIZERS[sys.argv[2]])

@@ -15,7 +15,7 @@ import optax
 import pytest
 
 import adaspider_jax as asj
-from adaspider_jax.solve import engine
+from adaspider_jax.solve import pace
 from adaspider_jax.solve.checkpoints.store import CheckpointError, Store
 from adaspider_jax.solve.stopping import StoppingTest
 from tests.solve.checkpoints import stored
@@ -65,7 +65,7 @@ def test_sigkill_changes_no_bit(name, tmp_path):
 def test_every_kind_of_moment_resumes_to_the_same_bits(tmp_path, monkeypatch):
     saves, write = [], Store.write
     with monkeypatch.context() as patch:
-        patch.setattr(engine, "CALL_SECONDS", 0)
+        patch.setattr(pace, "CALL_SECONDS", 0)
         patch.setattr(Store, "write", lambda _, contents: saves.append(contents))
         whole = fit(checkpoint_dir=tmp_path, checkpoint_seconds=0)
     checks = [i for i, save in enumerate(saves) if not save.notes["moved"]]

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import adaspider_jax as asj
-from adaspider_jax.solve import engine
+from adaspider_jax.solve import pace
 from tests.problems import classification, logistic
 
 N, CUT = 1001, 300
@@ -59,7 +59,7 @@ def main(index, port, folder):
     attempt("default")
     attempt("full", full=True)
     # From here on a call holds a few steps, as many as a clock says, and clocks differ.
-    engine.CALL_SECONDS = 0.01
+    pace.CALL_SECONDS = 0.01
     saving = {
         "full": True,
         "checkpoint_dir": folder,

@@ -182,8 +182,14 @@ def _is_surveying(state: AutoSpiderState) -> jax.Array:
 
 def _when(flag: jax.Array, changed: Callable[[], Any], unchanged: Any) -> Any:
     """Rare work, which under `vmap` is done only if some lane needs it."""
-    return cond(
-        any_lane(flag),
-        lambda: optax.tree.where(own_lane(flag), changed(), unchanged),
-        lambda: unchanged,
-    )
+
+    def in_own_lanes() -> Any:
+        own = own_lane(flag)
+        # A leaf that is handed back as it came is not copied through the branch.
+        return jax.tree.map(
+            lambda new, old: old if new is old else jnp.where(own, new, old),
+            changed(),
+            unchanged,
+        )
+
+    return cond(any_lane(flag), in_own_lanes, lambda: unchanged)

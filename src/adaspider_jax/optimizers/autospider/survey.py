@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from adaspider_jax.numerics import cond
-from adaspider_jax.optimizers.autospider.metric import Dense, Metric
+from adaspider_jax.optimizers.autospider.metric import PAIRS, Dense, Metric
 from adaspider_jax.optimizers.autospider.vectors import dot, totals
 
 MAX_PARAMETERS = 1024
@@ -80,7 +80,8 @@ class Sums(NamedTuple):
         damping = jnp.minimum(shares.max(), 1) / self.rows
         damping = jnp.maximum(damping, 8 * jnp.finfo(trace).eps)
         missing = curvatures - _UNBIAS / self.rows * self.diagonal + damping * trace
-        hessian = _UNBIAS / self.rows * self.outer + jnp.diag(missing)
+        diagonal = jnp.where(jnp.eye(len(missing), dtype=bool), missing, 0)
+        hessian = _UNBIAS / self.rows * self.outer + diagonal
         return hessian * (len(curvatures) / trace)
 
     def spread(self, values: jax.Array) -> jax.Array:
@@ -183,7 +184,7 @@ class Survey(NamedTuple):
         sums, diagonal = self.sums, self.sums.curvatures()
         (trace,) = totals(diagonal)
         # The exact pairs bound the diagonal from below, for all rows.
-        changes = metric.changes * jnp.diag(metric.coupling)[:, None]
+        changes = metric.changes * metric.coupling.reshape(-1, 1)[:: PAIRS + 1]
         exact = metric.scale * jnp.square(metric.units * changes).max(axis=0)
         stiffness = jnp.maximum(diagonal, exact) / trace + _PEAK_SHARE * sums.peak
 
