@@ -122,6 +122,17 @@ def _keep_lanes(_size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array, 
     return flags, batched[0]
 
 
+def with_these_settings(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` for another thread, which has its own settings for types and places."""
+    x64, device = jax.enable_x64.value, jax.default_device.value
+
+    def call(*args: Any) -> Any:
+        with jax.enable_x64(x64), jax.default_device(device):
+            return function(*args)
+
+    return call
+
+
 def plain_array(leaf: Any) -> np.ndarray:
     """`leaf` on the host, and a JAX key as its words."""
     if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):

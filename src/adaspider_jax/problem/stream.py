@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import dataclasses
-import functools
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from adaspider_jax.numerics import PyTree, is_traced
+from adaspider_jax.numerics import PyTree, is_traced, with_these_settings
 from adaspider_jax.problem import summation
 from adaspider_jax.problem.rows import Batch, Padded, Rows
 from adaspider_jax.problem.summation import BlockMean
@@ -216,9 +215,7 @@ class ReadAhead:
     """Calls `read(index)` on another thread, one call ahead of the device."""
 
     def __init__(self, read: Callable[[int], Any]) -> None:
-        # These settings belong to a thread, and decide the rows' types and place.
-        settings = (jax.enable_x64.value, jax.default_device.value)
-        self._read = functools.partial(_with_settings, *settings, read)
+        self._read = with_these_settings(read)
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "adaspider-read")
         self._pending: dict[int, concurrent.futures.Future[Any]] = {}
 
@@ -237,8 +234,3 @@ class ReadAhead:
         # Waits, since the caller is free to close the file next.
         self._thread.shutdown(cancel_futures=True)
         self._pending.clear()
-
-
-def _with_settings(x64: bool, device: Any, read: Callable[[int], Any], index: int) -> Any:
-    with jax.enable_x64(x64), jax.default_device(device):
-        return read(index)

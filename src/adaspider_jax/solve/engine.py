@@ -88,8 +88,7 @@ class Engine:
         """The smooth part's value and gradient, for one pass."""
         if not self._blocks.rate:
             self._compile_ahead(params)
-        blocks = summation.count_blocks(self.problem.size)
-        return self._add_blocks(self.problem, params, self._empty, blocks).total
+        return self._sum_blocks(params)
 
     def check(self, params: PyTree) -> Point:
         """All that the stopping test and the records need, for one pass."""
@@ -137,7 +136,9 @@ class Engine:
     def _paces(self) -> tuple[Pace, Pace]:
         problem = self.problem
         functions = jax.tree.structure((problem.loss, problem.prox))
-        return paces_of((functions, self.optimizer, problem.size, self.batch_size))
+        return paces_of(
+            (type(self), functions, self.optimizer, problem.size, self.batch_size)
+        )
 
     def _since(self, began: float) -> float:
         """The seconds since `began` on the slowest host, so that all cut work alike."""
@@ -157,6 +158,10 @@ class Engine:
     def _source(self, iterate: Iterate) -> tuple[FiniteSum, int]:
         """The problem from which the next mini-batches come, and how many may."""
         return self.problem, MAX_COUNT
+
+    def _sum_blocks(self, params: PyTree) -> Evaluation:
+        blocks = summation.count_blocks(self.problem.size)
+        return self._add_blocks(self.problem, params, self._empty, blocks).total
 
     def _add_blocks(
         self, problem: FiniteSum, params: PyTree, total: RunningSum, count: int

@@ -10,18 +10,20 @@ from adaspider_jax.numerics import PyTree
 from adaspider_jax.problem import summation
 from adaspider_jax.problem.finite_sum import FiniteSum
 from adaspider_jax.problem.loss import Evaluation
-from adaspider_jax.problem.shards import Shards
+from adaspider_jax.problem.rows import Rows
 from adaspider_jax.problem.stream import ReadAhead, Stream
 from adaspider_jax.solve import programs
 from adaspider_jax.solve.engine import Engine
+from adaspider_jax.solve.lanes import LaneEngine, count_lanes
 from adaspider_jax.solve.pace import MAX_COUNT, Pace
 from adaspider_jax.solve.programs import Iterate
 
 
 def engine_for(problem: FiniteSum) -> type[Engine]:
     """The engine that can reach the problem's rows."""
-    kinds: dict[type, type[Engine]] = {Stream: StreamEngine, Shards: MeshEngine}
-    return kinds.get(type(problem.rows), Engine)
+    if isinstance(problem.rows, Rows):
+        return LaneEngine if count_lanes(problem.rows) > 1 else Engine
+    return StreamEngine if isinstance(problem.rows, Stream) else MeshEngine
 
 
 class StreamEngine(Engine):

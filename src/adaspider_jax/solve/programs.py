@@ -55,6 +55,12 @@ def add_blocks(
 
 
 @jax.jit
+def join(shares: list[Evaluation]) -> Evaluation:
+    """Adds up the lanes' shares of a full gradient."""
+    return jax.tree.map(lambda *terms: sum(terms), *shares)
+
+
+@jax.jit
 def collect(rows: Shards, total: RunningSum) -> Evaluation:
     """Joins the devices' parts of a full gradient."""
     return rows.collect(total)
