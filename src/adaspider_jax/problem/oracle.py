@@ -94,7 +94,9 @@ class Oracle:
             The signs of the offsets, and the changes, along a new first axis.
         """
         offsets = jax.tree.map(
-            lambda length, x: jnp.zeros_like(x) if _is_masked(length) else length,
+            lambda length, x: jnp.broadcast_to(
+                0 if _is_masked(length) else length, jnp.shape(x)
+            ),
             lengths,
             self.params,
             is_leaf=_is_masked,
@@ -154,18 +156,18 @@ def _probe(
     flat, unflatten = ravel_pytree(widen(params))
     bits = random_bits((device_number(),), step, batch.size * flat.size, stream=2)
     signs = jnp.where(bits >> 31, 1, -1).astype(flat.dtype).reshape(batch.size, -1)
+    offsets = signs * ravel_pytree(lengths)[0].astype(flat.dtype)
 
-    def grad(side: jax.Array, signs: PyTree, row: Batch) -> PyTree:
-        point = jax.tree.map(lambda x, z, h: x + side * z * h, params, signs, lengths)
+    def grad(point: jax.Array, row: Batch) -> jax.Array:
         row = jax.tree.map(lambda x: x[None], row)
-        return widen(_grad(loss, cast_like(point, params), row))
+        grad = _grad(loss, cast_like(unflatten(point), params), row)
+        return ravel_pytree(widen(grad))[0]
 
-    signs = jax.vmap(unflatten)(signs)
     # A row that both sides shared would make many tiny matrix products, which are slow.
     twice = jax.tree.map(lambda x: jax.lax.broadcast(x, (2,)), batch)
-    both = jax.vmap(jax.vmap(grad, (None, 0, 0)), (0, None, 0))
-    grads = both(jnp.array([1, -1], flat.dtype), signs, twice)
-    return signs, jax.tree.map(lambda g: g[0] - g[1], grads)
+    sides = jnp.array([1, -1], flat.dtype)[:, None, None]
+    ahead, behind = jax.vmap(jax.vmap(grad))(flat + sides * offsets, twice)
+    return jax.vmap(unflatten)(signs), jax.vmap(unflatten)(ahead - behind)
 
 
 def _is_masked(node: Any) -> bool:
