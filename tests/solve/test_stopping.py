@@ -40,15 +40,42 @@ def test_features_far_from_zero_hide_no_gap(link, shift):
 
 
 @pytest.mark.parametrize("link", ["squares", "logistic"])
-@pytest.mark.parametrize("shift", [1e2, 1e3, 1e4])
+@pytest.mark.parametrize("shift", [1e2, 3e2, 1e3, 1e4])
 def test_where_float32_cannot_find_the_optimum_it_is_not_claimed(link, shift):
     model = glm.make(link, shift)
-    with warnings.catch_warnings(action="ignore", category=asj.ConvergenceWarning):
-        result = glm.fit(model)
-    if result.converged:
-        glm.assert_solved(model, result)
-    else:
-        assert result.status is asj.Status.MAX_PASSES or "float64" in result.message
+    for seed in range(12):
+        with warnings.catch_warnings(action="ignore", category=asj.ConvergenceWarning):
+            result = glm.fit(model, seed=seed)
+        if result.converged:
+            glm.assert_solved(model, result)
+        else:
+            assert result.status is asj.Status.MAX_PASSES or "float64" in result.message
+
+
+def test_a_search_that_the_budget_cuts_short_claims_nothing():
+    model = glm.make("logistic", 30.0)
+    whole = glm.fit(model)
+    searched = whole.passes - whole.history.passes[-1]
+    assert searched > 3
+    with pytest.warns(asj.ConvergenceWarning, match="max_passes"):
+        glm.fit(model, max_passes=whole.passes - 1.5)
+
+
+def test_a_repeated_feature_far_from_zero_promises_no_gain():
+    model = glm.make("logistic", 10.0)
+    repeated = model._replace(x=model.x[:, [*range(glm.D - 1), 1]])
+    assert all(glm.fit(repeated, seed=seed).converged for seed in range(4))
+
+
+def test_a_lower_point_outside_a_constraint_does_not_count():
+    def apply(x, step):
+        return x / jnp.maximum(1, jnp.linalg.norm(x))
+
+    ball, model = asj.prox.Prox(lambda x: 0.0, apply), glm.make("squares", 3.0)
+    for seed in range(3):
+        result = glm.fit(model, prox=ball, seed=seed)
+        assert result.converged
+        assert np.linalg.norm(result.params) == pytest.approx(1)
 
 
 @pytest.mark.parametrize("offset", [1e4, -1e4, -0.5])

@@ -102,6 +102,11 @@ class Engine:
             loss += float(term)
         return Point(params, full, loss, slope, host_norm(to_host(slope)))
 
+    def project(self, params: PyTree) -> PyTree:
+        """The nearest point that meets any constraints."""
+        prox = self.problem.prox
+        return params if prox is None else programs.project(prox, self.place(params))
+
     def advance(
         self, iterate: Iterate, full: Evaluation, allowance: int, checked: bool = True
     ) -> Iterator[tuple[Iterate, int]]:
@@ -137,7 +142,7 @@ class Engine:
         problem = self.problem
         functions = jax.tree.structure((problem.loss, problem.prox))
         return paces_of(
-            (type(self), functions, self.optimizer, problem.size, self.batch_size)
+            (type(self).__name__, functions, self.optimizer, problem.size, self.batch_size)
         )
 
     def _since(self, began: float) -> float:

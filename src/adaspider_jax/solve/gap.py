@@ -65,7 +65,7 @@ def rounding_floor(point: Point, curvature: np.ndarray, check: Check) -> Pair | 
     """A nudge which shows that rounding explains the slope, if either of two does."""
     here, slope = to_host(point.params), to_host(point.slope)
     for signs in _two_patterns(len(here)):
-        pair = _visit(point, 2 * precision(point.params) * signs * here, check)
+        pair = visit(point, 2 * precision(point.params) * signs * here, check)
         if pair is None:
             break
         curvature = np.maximum(curvature, pair.curvature)
@@ -79,7 +79,7 @@ def rounding_floor(point: Point, curvature: np.ndarray, check: Check) -> Pair | 
 
 def is_kink(point: Point, nudge: Pair, check: Check) -> bool:
     """Whether the gradient jumped across `nudge`: a far longer one changes it no more."""
-    far = _visit(point, 256 * nudge.move, check)
+    far = visit(point, 256 * nudge.move, check)
     return far is None or far.work < 8 * 256 * nudge.work
 
 
@@ -92,7 +92,7 @@ def dominance(point: Point, curvature: np.ndarray, work: float, check: Check) ->
     if np.count_nonzero(free) < 2:
         return 1.0
     lengths = np.sqrt(free * work / np.count_nonzero(free))
-    first, second = (_visit(point, s * lengths, check) for s in _two_patterns(len(free)))
+    first, second = (visit(point, s * lengths, check) for s in _two_patterns(len(free)))
     if first is None or second is None:
         return 1.0
     curvature = np.max([curvature, first.curvature, second.curvature], axis=0) * (free > 0)
@@ -106,7 +106,7 @@ def _two_patterns(size: int) -> tuple[np.ndarray, np.ndarray]:
     return signs, signs * (-1) ** np.arange(size)
 
 
-def _visit(point: Point, move: np.ndarray, check: Check) -> Pair | None:
+def visit(point: Point, move: np.ndarray, check: Check) -> Pair | None:
     """The pair for a move from `point`, or `None` if there is no finite gradient."""
     here, leaves = to_host(point.params), jax.tree.leaves(point.params)
     parts = np.split(here + move, np.cumsum([leaf.size for leaf in leaves])[:-1])

@@ -66,6 +66,9 @@ def collect(rows: Shards, total: RunningSum) -> Evaluation:
     return rows.collect(total)
 
 
+project = jax.jit(terms.project)
+
+
 @jax.jit
 def with_terms(prox: PyTree, params: PyTree, full: Evaluation) -> tuple[Any, PyTree]:
     """The value of the non-smooth terms, and the gradient mapping."""
@@ -74,7 +77,8 @@ def with_terms(prox: PyTree, params: PyTree, full: Evaluation) -> tuple[Any, PyT
 
 def stepper(size: int) -> Any:
     """`take_steps`, compiled as suits a problem of `size` rows."""
-    return _compiled_steps(size < _FEW_ROWS and jax.__version_info__ < (0, 11))
+    possible = jax.default_backend() == "cpu" and jax.__version_info__ < (0, 11)
+    return _compiled_steps(possible and size < _FEW_ROWS)
 
 
 @functools.cache

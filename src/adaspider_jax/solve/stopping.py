@@ -76,13 +76,21 @@ class StoppingTest:
             run.examples += engine.problem.size
             return engine.check(engine.place(params))
 
-        return self._judge(Trail(run, point), run, point, check)
+        def inside(params: PyTree) -> Point | None:
+            return check(engine.project(params))
 
-    def _judge(self, trail: Trail, run: Run, point: Point, check: Check) -> Verdict | None:
-        """Judges a finite point that no tolerance of the user's has passed."""
+        return self._judge(Trail(run, point), run, point, check, inside)
+
+    def _judge(
+        self, trail: Trail, run: Run, point: Point, check: Check, inside: Check
+    ) -> Verdict | None:
+        """Judges a finite point that no tolerance of the user's has passed.
+
+        `inside` is a `check` of the nearest point that meets the constraints.
+        """
         if self.default and trail.has_vanished():
             return Verdict(Status.CONVERGED, "The loss and its gradient have vanished.")
-        if self.default and trail.has_closed_gap() and not trail.may_hide_gain(check):
+        if self.default and trail.has_closed_gap() and not trail.may_hide_gain(inside):
             return Verdict(Status.CONVERGED, "The loss has next to nothing left to gain.")
 
         # Looks cost passes, so each comes twice as late as the last.
@@ -92,7 +100,7 @@ class StoppingTest:
             look = trail.may_start_at_optimum()
         if look and trail.is_at_rounding_floor(check):
             precise = precision(point.params) <= FLOAT32_EPS
-            if self.default and precise and not trail.may_hide_gain(check):
+            if self.default and precise and not trail.may_hide_gain(inside):
                 return Verdict(
                     Status.CONVERGED, "The gradient is as small as rounding allows."
                 )

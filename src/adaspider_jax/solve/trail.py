@@ -6,14 +6,17 @@ from adaspider_jax.numerics import precision, to_host
 from adaspider_jax.solve import gap
 from adaspider_jax.solve.engine import Point
 from adaspider_jax.solve.run import Run
+from adaspider_jax.solve.search import search
 
 FLOAT32_EPS = float(np.finfo(np.float32).eps)
 # The part of the gain that a converged run may leave.
 _PROMISE = 1e-4
 # The condition number, beyond the parameters' units, that is allowed for unseen.
 _MARGIN = 1e5
-# The same on top of a condition number that has been seen.
-_MARGIN_ON_SEEN = 10.0
+# From this condition number on, a slope is searched for a hidden gain. It is spared that
+# only if it is harmless at a further factor, the greater for a part that stays as it is.
+_SUSPECT = 100.0
+_MARGIN_ON_SEEN, _MARGIN_ON_UNMOVED = 10.0, 1e7
 # Below this, the square of a float32 underflows.
 _VANISHED = float(np.finfo(np.float32).tiny) ** 0.5
 
@@ -37,7 +40,7 @@ class Trail:
             memo.update(dict.fromkeys(("idle", "still", "dominance"), np.array(0.0)))
             memo.update(dict.fromkeys(("loss", "grad_norm"), np.array(np.inf)))
         pair = gap.Pair(here - memo["point"], gradient - memo["gradient"])
-        self._changes = [memo["change"], pair.change]
+        self._changes, self._last = [memo["change"], pair.change], pair
 
         # Judging by the loss as well as by the gain guards against a bad start, whose
         # gain dwarfs all that is left. Neither can be told from zero below eps² of it.
@@ -90,27 +93,60 @@ class Trail:
         return not self.kink
 
     def may_hide_gain(self, check: gap.Check) -> bool:
-        """Whether the parameters are so correlated that a small `gap` proves nothing."""
+        """Whether the parameters together may gain what no one of them can alone."""
         memo, curvature = self._memo, self._memo["curvature"]
-        left = gap.gap(self._slope, curvature)
+        if self._point.loss > memo.get("ceiling", np.inf):
+            return True  # An earlier search found a lower point than this.
         fitted = self._size <= _PROMISE / _MARGIN * self._gained
-        if self._size <= (_MARGIN if fitted else 100) * left:
+        if self._size <= (_MARGIN if fitted else 100) * gap.gap(self._slope, curvature):
             return False  # The loss is zero, as far as rounding can tell.
+        seen = self._condition(check)
+        if 10 * memo["dominance"] * self._eps > 1:
+            return True  # Rounding in the stiffest direction drowns all others.
+        if seen < _SUSPECT:
+            return False
 
+        # A quarter of the promise, since a search finds only a part of what is left.
+        enough = _PROMISE / 4 * max(self._gained, self._size / 10)
+
+        def is_harmless(slope: np.ndarray) -> bool:
+            # Rounding keeps up a slope in the stiffest direction, which hides nothing.
+            # What recent moves have not changed may lie in the very softest.
+            unmoved = self._least_sine(slope, self._changes)
+            margin = _MARGIN_ON_SEEN + _MARGIN_ON_UNMOVED * unmoved**2
+            return gap.gap(slope, curvature) * seen * margin <= enough
+
+        finding = search(self._point, curvature, enough, is_harmless, check)
+        if finding is None:
+            return True
+        # Where that much cancels, the loss is too coarse to show the gain.
+        gain = max(finding) if seen > _MARGIN else finding.gain
+        if gain > enough:
+            memo["ceiling"] = np.array(self._point.loss - min(gain, 10 * enough) / 4)
+        return gain > enough
+
+    def _condition(self, check: gap.Check) -> float:
+        """The greatest of three signs of a large condition number."""
+        memo, curvature = self._memo, self._memo["curvature"]
         *earlier, latest = self._changes
-        weights = gap.inverse(curvature)
-        alike = min(gap.sine(latest, other, weights) for other in (self._slope, *earlier))
-        if alike < 0.03 and not memo["dominance"]:
+        if (
+            self._least_sine(latest, [self._slope, *earlier]) < 0.03
+            and not memo["dominance"]
+        ):
             fresh = self._gained > 1e-4 * self._size
             work = 1e-2 * (min(self._gained, self._size) if fresh else self._size)
             memo["dominance"] = np.array(gap.dominance(self._point, curvature, work, check))
 
-        # Large moves of single parameters that add up to a small gain have cancelled.
-        scale = max(self._gained, self._size)
-        cancelled = curvature @ (memo["point"] - memo["start"]) ** 2 / scale
-        condition = _MARGIN_ON_SEEN * max(cancelled, float(memo["dominance"]))
-        unresolved = _MARGIN_ON_SEEN * memo["dominance"] * self._eps > 1
-        return bool(unresolved or left * condition > _PROMISE * scale)
+        # Large moves of single parameters that add up to a small change have cancelled:
+        # over the whole run, or in its last move.
+        scale, (move, change) = max(self._gained, self._size), self._last
+        overall = curvature @ (memo["point"] - memo["start"]) ** 2 / scale
+        lately = curvature @ move**2 / abs(move @ change) if move @ change else 0.0
+        return float(max(overall, lately, memo["dominance"]))
+
+    def _least_sine(self, vector: np.ndarray, others: list[np.ndarray]) -> float:
+        weights = gap.inverse(self._memo["curvature"])
+        return min(gap.sine(vector, other, weights) for other in others)
 
     def _leverage(self) -> float:
         """The most that the slope gains if each parameter moves by its own size."""

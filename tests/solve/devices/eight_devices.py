@@ -59,11 +59,13 @@ def test_it_reaches_the_optimum_and_moves_no_rows(optimizer, monkeypatch):
         calls[name] = functools.partial(program.lower, *args)
         return program(*args)
 
-    for name in ("take_steps", "add_blocks", "collect"):
+    single = fit()
+    steps = functools.partial(record, "take_steps", programs.stepper(len(X)))
+    monkeypatch.setattr(programs, "stepper", lambda _: steps)
+    for name in ("add_blocks", "collect"):
         monkeypatch.setattr(
             programs, name, functools.partial(record, name, getattr(programs, name))
         )
-    single = fit()
     result = fit(mesh=explicit(), optimizer=optimizer)
     assert result.converged
     np.testing.assert_allclose(result.params, single.params, atol=1e-4)
