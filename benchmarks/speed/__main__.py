@@ -17,11 +17,19 @@ from pathlib import Path
 
 import jax
 
-from benchmarks.speed import epochs, figure, first_call, problems, report, scaling
+from benchmarks.speed import (
+    breakdown,
+    epochs,
+    figure,
+    first_call,
+    problems,
+    report,
+    scaling,
+)
 from benchmarks.speed.race import race
 from benchmarks.speed.store import Store
 
-ON_EACH_PROBLEM = ["race", "first", "epoch", "single", "overhead"]
+ON_EACH_PROBLEM = ["race", "first", "epoch", "single", "overhead", "breakdown", "held"]
 PARTS = [*ON_EACH_PROBLEM, "small", "scaling"]
 
 
@@ -54,6 +62,10 @@ def measure(name, options, results, calibration):
     if "overhead" in parts:
         for method in "adaspider", "autospider":
             results["overhead"][f"{name}, {method}"] = epochs.against_bare(problem, method)
+    if "breakdown" in parts:
+        results["breakdown"][name] = breakdown.parts(problem)
+    if "held" in parts and name == "million":
+        results["held"][name] = breakdown.containers(problem)
 
 
 def main():

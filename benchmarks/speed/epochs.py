@@ -9,7 +9,7 @@ import adaspider_jax as asj
 from benchmarks.speed import numba_loop
 from benchmarks.speed.ours import minimize
 from benchmarks.speed.problems import RTOL
-from benchmarks.speed.timing import alternate
+from benchmarks.speed.timing import compare
 
 
 def _bare(problem, optimizer, batch_size=None):
@@ -29,9 +29,7 @@ def _bare(problem, optimizer, batch_size=None):
 
 
 def _compare(ours, other):
-    ours(), other()
-    calls = {"ours": ours, "other": other}
-    return list(alternate(calls, dict.fromkeys(calls, 5)).values())
+    return list(compare({"ours": ours, "other": other}).values())
 
 
 def against_gradient(problem):
@@ -64,6 +62,7 @@ def against_bare(problem, name):
     while (spent := np.cumsum(run(epochs)))[-1] < passes and epochs < passes:
         epochs *= 2
     last = int(np.argmin(np.abs(spent - passes)))
-    calls = {"whole": lambda: minimize(problem, **options), "bare": lambda: run(last + 1)}
-    whole, bare = alternate(calls, dict.fromkeys(calls, 5 if small else 2)).values()
+    whole, bare = _compare(
+        lambda: minimize(problem, **options).params, lambda: run(last + 1)
+    )
     return whole / passes, bare / float(spent[last])

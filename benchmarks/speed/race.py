@@ -7,7 +7,7 @@ import sys
 from benchmarks.speed import jax_peers, linear_peers
 from benchmarks.speed.ours import Ours
 from benchmarks.speed.outcome import ABSENT, REACHED, SLOWER, STALLED, UNFIT, Outcome
-from benchmarks.speed.timing import alternate
+from benchmarks.speed.timing import alternate, repeats_for
 
 OURS = "minimize"
 CLASSES = {"JAX": jax_peers.PEERS, "linear": linear_peers.PEERS}
@@ -57,7 +57,7 @@ def _repeat(problem, solvers, outcomes):
         answers[name] = solvers[name].run(outcomes[name].setting, outcomes[name].work)
 
     repeats = {
-        name: 5 if outcome.seconds < 1 else 3 if outcome.seconds < LONG / 2 else 1
+        name: repeats_for(outcome.seconds)
         for name, outcome in outcomes.items()
         if outcome.status == REACHED and outcome.seconds < LONG
     }

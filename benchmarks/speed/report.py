@@ -78,6 +78,20 @@ def _pairs(title, header, results):
     return list(ratios.values())
 
 
+def _against_first(title, results):
+    """Each problem's seconds for several things, and their ratios to the first."""
+
+    def cell(seconds, name):
+        first = next(iter(seconds.values()))
+        return f"{_seconds(seconds[name])} ({seconds[name] / first:.1f} ×)"
+
+    rows = [
+        [name, *(cell(seconds, name) for seconds in results.values())]
+        for name in next(iter(results.values()), [])
+    ]
+    _table(title, ["", *results], rows)
+
+
 def _settings(results):
     def describe(outcome):
         if outcome.status != REACHED:
@@ -151,6 +165,8 @@ def show(results):
     epoch = _pairs("An epoch at b = √n", ["adaspider", "full gradient"], results["epoch"])
     single = _pairs("An epoch at b = 1", ["adaspider", "Numba"], results["single"])
     bare = _pairs("A pass", ["minimize", "run_epoch"], results["overhead"])
+    _against_first("Where the time goes", results["breakdown"])
+    _against_first("How the data is held", results["held"])
     passes, memory = _scaling(results["scaling"])
     mean = statistics.geometric_mean
     targets = [
