@@ -1,6 +1,7 @@
 """How the time of a pass, and memory, grow with the rows and the parameters."""
 
 import functools
+import statistics
 import threading
 
 import psutil
@@ -29,6 +30,11 @@ def _extra_bytes(problem):
     return max(samples) - samples[0]
 
 
+def _typical_extra_bytes(problem):
+    """The compiler's own peak varies by tens of megabytes between processes."""
+    return statistics.median(in_new_process(_extra_bytes, problem) for _ in range(5))
+
+
 def measure(rows):
     """Figures for `minimize` at a base size, and at ten times its rows or parameters."""
     problems = {
@@ -44,9 +50,7 @@ def measure(rows):
             "shape": problem.x.shape,
             "pass": seconds[name] / passes[name],
             "data": problem.x.nbytes + problem.y.nbytes,
-            "extra": None
-            if name == "parameters"
-            else in_new_process(_extra_bytes, problem),
+            "extra": None if name == "parameters" else _typical_extra_bytes(problem),
         }
         for name, problem in problems.items()
     }
