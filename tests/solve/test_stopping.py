@@ -52,6 +52,44 @@ def test_where_float32_cannot_find_the_optimum_it_is_not_claimed(link, shift):
             assert result.status is asj.Status.MAX_PASSES or "float64" in result.message
 
 
+def squares(w, example):
+    return (example[0] @ w - example[1]) ** 2 / 2
+
+
+def assert_no_false_claim(x, y, seed):
+    """Fits `y` to `x` and an intercept, and checks any claim against least squares."""
+    x, y = np.c_[np.ones(len(x)), x].astype(np.float32), y.astype(np.float32)
+    with warnings.catch_warnings(action="ignore", category=asj.ConvergenceWarning):
+        result = asj.minimize(
+            squares, np.zeros(x.shape[1]), (x, y), seed=seed, max_passes=250
+        )
+    x = x.astype(float)
+    basis = np.linalg.qr(x)[0]
+    fits = 0, x @ np.asarray(result.params, float), basis @ (basis.T @ y)
+    first, last, best = (np.mean((fit - y) ** 2) for fit in fits)
+    assert not result.converged or last - best <= 1e-4 * (first - best)
+    return result.converged
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_timestamp_among_centred_features_hides_no_gap(count):
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=(2000, 11))
+        y = x @ rng.normal(size=11) + rng.normal(size=2000)
+        moved = np.arange(11) < count
+        assert assert_no_false_claim(x + 30 * moved, y, seed)
+        assert_no_false_claim(x + 1e5 * moved, y, seed)
+
+
+def test_few_features_far_from_zero_hide_no_gap():
+    for seed in range(24):
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=(2000, 3)) * [1, 0.1, 0.01]
+        y = 3 + x @ rng.normal(size=3) / 10 + rng.normal(size=2000)
+        assert_no_false_claim(x + 3000, y, seed)
+
+
 def test_a_search_that_the_budget_cuts_short_claims_nothing():
     model = glm.make("logistic", 30.0)
     whole = glm.fit(model)

@@ -30,10 +30,12 @@ class Finding(NamedTuple):
     Attributes:
         gain: How far the loss fell at the lowest point visited.
         hoped: The gain that the gradients promise. Their rounding errors promise some too.
+        condition: How many times softer the softest move was than its parameters alone.
     """
 
     gain: float
     hoped: float
+    condition: float
 
 
 def search(
@@ -85,7 +87,8 @@ def search(
             hoped += along**2 / 2
     if hoped > enough >= gain():
         gap.visit(point, step, noting)
-    return Finding(gain(), hoped) if all(visited) else None
+    condition = max((curvature @ pair.move**2 for pair in pairs), default=1.0)
+    return Finding(gain(), hoped, condition) if all(visited) else None
 
 
 def _conjugate(pair: gap.Pair, earlier: list[gap.Pair]) -> gap.Pair:

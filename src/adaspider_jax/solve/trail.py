@@ -3,7 +3,7 @@
 import numpy as np
 
 from adaspider_jax.numerics import precision, to_host
-from adaspider_jax.solve import gap
+from adaspider_jax.solve import gap, twins
 from adaspider_jax.solve.engine import Point
 from adaspider_jax.solve.run import Run
 from adaspider_jax.solve.search import search
@@ -17,6 +17,8 @@ _MARGIN = 1e5
 # only if it is harmless at a further factor, the greater for a part that stays as it is.
 _SUSPECT = 100.0
 _MARGIN_ON_SEEN, _MARGIN_ON_UNMOVED = 10.0, 1e7
+# With this few parameters, every sign of it may be missed by chance, and a search is short.
+_FEW = 8
 # Below this, the square of a float32 underflows.
 _VANISHED = float(np.finfo(np.float32).tiny) ** 0.5
 
@@ -52,6 +54,10 @@ class Trail:
         # Only short moves, and none from before a long one, see the curvature here.
         local = pair.work <= _MARGIN * self._target
         curvature = np.maximum(memo["curvature"], pair.curvature) * local
+        if pair.work > self._eps * self._size:  # Rounding blurs a smaller change.
+            memo["changes"] = twins.remember(
+                memo.get("changes"), pair.change / pair.work**0.5
+            )
 
         progress = point.loss < memo["loss"] - 8 * self._eps * self._size
         progress |= point.grad_norm < 0.9 * memo["grad_norm"]
@@ -97,33 +103,52 @@ class Trail:
         memo, curvature = self._memo, self._memo["curvature"]
         if self._point.loss > memo.get("ceiling", np.inf):
             return True  # An earlier search found a lower point than this.
+        paired = twins.find(memo.get("changes"))
         fitted = self._size <= _PROMISE / _MARGIN * self._gained
-        if self._size <= (_MARGIN if fitted else 100) * gap.gap(self._slope, curvature):
-            return False  # The loss is zero, as far as rounding can tell.
+        # Twins cancel, so their rounding may be large beside a loss that is not zero.
+        blurred = paired.size and self._size > _PROMISE * self._gained
+        left = gap.gap(self._slope, curvature)
+        if self._size <= (_MARGIN if fitted else 100) * left:
+            return bool(blurred)  # Or else the loss is zero, as far as rounding can tell.
         seen = self._condition(check)
         if 10 * memo["dominance"] * self._eps > 1:
             return True  # Rounding in the stiffest direction drowns all others.
-        if seen < _SUSPECT:
+        if paired.size and self._finds_gain(check, max(seen, _SUSPECT), paired):
+            return True
+        if seen < _SUSPECT and np.count_nonzero(self._slope) > _FEW:
             return False
+        return self._finds_gain(check, seen)
 
+    def _finds_gain(
+        self, check: gap.Check, seen: float, among: np.ndarray | None = None
+    ) -> bool:
+        """Searches all parameters, or those `among`, given a condition number `seen`."""
+        curvature = self._memo["curvature"]
+        if among is not None:
+            curvature = curvature * np.isin(np.arange(curvature.size), among)
         # A quarter of the promise, since a search finds only a part of what is left.
         enough = _PROMISE / 4 * max(self._gained, self._size / 10)
 
         def is_harmless(slope: np.ndarray) -> bool:
+            if among is not None:
+                return False  # Nothing says how soft their difference is.
             # Rounding keeps up a slope in the stiffest direction, which hides nothing.
             # What recent moves have not changed may lie in the very softest.
             unmoved = self._least_sine(slope, self._changes)
             margin = _MARGIN_ON_SEEN + _MARGIN_ON_UNMOVED * unmoved**2
-            return gap.gap(slope, curvature) * seen * margin <= enough
+            return gap.gap(slope, curvature) * max(seen, _SUSPECT) * margin <= enough
 
         finding = search(self._point, curvature, enough, is_harmless, check)
         if finding is None:
             return True
         # Where that much cancels, the loss is too coarse to show the gain.
-        gain = max(finding) if seen > _MARGIN else finding.gain
-        if gain > enough:
-            memo["ceiling"] = np.array(self._point.loss - min(gain, 10 * enough) / 4)
-        return gain > enough
+        gain = max(finding.gain, finding.hoped) if seen > _MARGIN else finding.gain
+        least = enough
+        if seen >= _SUSPECT and finding.condition * self._eps > 10:
+            least /= 10  # Rounding bends such moves, which then find a far smaller part.
+        if gain > least:
+            self._memo["ceiling"] = np.array(self._point.loss - min(gain, 10 * enough) / 4)
+        return gain > least
 
     def _condition(self, check: gap.Check) -> float:
         """The greatest of three signs of a large condition number."""
