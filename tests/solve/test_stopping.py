@@ -2,6 +2,7 @@
 
 import warnings
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -88,6 +89,23 @@ def test_few_features_far_from_zero_hide_no_gap():
         x = rng.normal(size=(2000, 3)) * [1, 0.1, 0.01]
         y = 3 + x @ rng.normal(size=3) / 10 + rng.normal(size=2000)
         assert_no_false_claim(x + 3000, y, seed)
+
+
+def test_a_restart_of_a_run_that_stalled_short_of_the_optimum_is_not_claimed():
+    def logistic(w, example):
+        return jax.nn.softplus(-example[1] * (example[0] @ w))
+
+    rng = np.random.default_rng(7)
+    basis = np.linalg.qr(rng.normal(size=(11, 11)))[0]
+    x = rng.normal(size=(2000, 11)) * np.geomspace(1, 1 / 200, 11) @ basis
+    w = rng.normal(size=2011)[:11]
+    y = np.sign(0.5 + x @ w + rng.logistic(size=2000))
+    data = np.c_[np.ones(2000), x + 100], y
+    # Rounding explains the slope here, with 1.6 % of the gap from zero left.
+    start = [0.22507194, -0.88358235, -1.6883379, 0.03705927, -0.60197455, -0.2982452]
+    start += [0.069377676, 1.4143997, -1.856205, -2.609712, 4.1871963, 2.2339602]
+    with pytest.warns(asj.ConvergenceWarning):
+        assert not asj.minimize(logistic, np.array(start), data, max_passes=10).converged
 
 
 def test_a_search_that_the_budget_cuts_short_claims_nothing():

@@ -78,7 +78,9 @@ class Engine:
 
     def place(self, tree: PyTree) -> PyTree:
         """`tree` where the programs expect it."""
-        return jax.device_put(tree)
+        # A program compiles again for an array that is not committed as the last was.
+        step = self.first.step
+        return jax.device_put(tree, step.sharding if step.committed else None)
 
     def release(self, tree: PyTree) -> PyTree:
         """`tree` as the user should get it."""

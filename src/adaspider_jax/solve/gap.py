@@ -61,20 +61,30 @@ def inverse(curvature: np.ndarray) -> np.ndarray:
     return np.divide(1, curvature, out=np.zeros_like(curvature), where=curvature > 0)
 
 
-def rounding_floor(point: Point, curvature: np.ndarray, check: Check) -> Pair | None:
-    """A nudge which shows that rounding explains the slope, if either of two does."""
+def rounding_floor(
+    point: Point, curvature: np.ndarray, check: Check, both: bool
+) -> list[Pair]:
+    """Up to two nudges, if the last shows that rounding explains the slope.
+
+    With `both`, a second is made even if the first shows it.
+    """
     here, slope = to_host(point.params), to_host(point.slope)
-    for signs in _two_patterns(len(here)):
-        pair = visit(point, 2 * precision(point.params) * signs * here, check)
+    nudges = (
+        visit(point, 2 * precision(point.params) * signs * here, check)
+        for signs in _two_patterns(len(here))
+    )
+    made: list[Pair] = []
+    for pair in nudges:
         if pair is None:
             break
         curvature = np.maximum(curvature, pair.curvature)
         if gap(slope, curvature) <= _ROUNDINGS**2 * pair.work:
-            return pair
+            return [*made, *filter(None, nudges), pair] if both else [pair]
+        made.append(pair)
         # No second nudge will explain a slope that is far above the first's effect.
         if np.abs(slope * pair.move).sum() > 10 * _ROUNDINGS * pair.work:
             break
-    return None
+    return []
 
 
 def is_kink(point: Point, nudge: Pair, check: Check) -> bool:

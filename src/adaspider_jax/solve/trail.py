@@ -89,12 +89,15 @@ class Trail:
 
     def is_at_rounding_floor(self, check: gap.Check) -> bool:
         """Whether rounding explains the slope. It takes a pass or two to tell."""
-        nudge = gap.rounding_floor(self._point, self._memo["curvature"], check)
-        if nudge is None:
+        # Before any move, only a second nudge can show that one direction dominates.
+        unmoved = not self._last.move.any() and not self._changes[0].any()
+        nudges = gap.rounding_floor(self._point, self._memo["curvature"], check, unmoved)
+        if not nudges:
             return False
+        nudge = nudges[-1]
         if self._leverage() > _PROMISE * max(self._gained, self._size):
             self.kink = gap.is_kink(self._point, nudge, check)
-        self._changes.append(nudge.change)
+        self._changes += [pair.change for pair in nudges]
         self._memo["curvature"] = np.maximum(self._memo["curvature"], nudge.curvature)
         return not self.kink
 
