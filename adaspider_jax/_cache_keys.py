@@ -15,6 +15,7 @@ import numpy as np
 from jax.extend import core
 from jax.tree_util import Partial
 
+from adaspider_jax._jaxprs import nodes
 from adaspider_jax._trees import is_traced, plain_array
 
 _SERIAL = itertools.count()
@@ -31,8 +32,11 @@ class Keyed:
         return self.value(*args)
 
 
-def keyed_by_trace(function: Callable[..., Any], *args: Any) -> Partial:
-    """`function` as an argument of `jit`, known by its trace at `args`."""
+def keyed_by_trace(function: Callable[..., Any], *args: Any) -> Partial | None:
+    """`function` as an argument of `jit`, known by its trace at `args`.
+
+    It is `None` if the function reads a value that is being traced.
+    """
     leaves, structure = jax.tree.flatten(function)
     traced = jax.Array | np.ndarray | float
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, traced)}
@@ -43,6 +47,8 @@ def keyed_by_trace(function: Callable[..., Any], *args: Any) -> Partial:
         return jax.tree.unflatten(structure, own)(*args)
 
     closed, outputs = jax.make_jaxpr(call, return_shape=True)(arrays, *args)
+    if is_traced(closed.consts):
+        return None
     return Partial(Keyed((digest(closed), jax.tree.structure(outputs)), call), arrays)
 
 
@@ -70,17 +76,3 @@ def constants(closed: core.ClosedJaxpr) -> Iterator[Any]:
         yield from (
             [node.val] if isinstance(node, core.Literal) else getattr(node, "consts", ())
         )
-
-
-def nodes(node: Any) -> Iterator[Any]:
-    """Every trace, equation and literal in a trace, itself included."""
-    if isinstance(node, tuple | list):
-        for item in node:
-            yield from nodes(item)
-    elif isinstance(node, core.Literal):
-        yield node
-    elif isinstance(node, core.ClosedJaxpr | core.Jaxpr):
-        yield node
-        for equation in node.eqns:
-            yield equation
-            yield from nodes([*equation.invars, *equation.params.values()])

@@ -53,6 +53,15 @@ def detach_constants(closed: core.ClosedJaxpr) -> tuple[core.Jaxpr, list[Any]]:
     return (jaxpr.with_consts(consts) if holds_them else jaxpr), consts
 
 
+def bind(equation: core.JaxprEqn, operands: list[Any]) -> list[Any]:
+    """The results of one equation. Before JAX 0.10 its functions were passed apart."""
+    params: Any = equation.primitive.get_bind_params(equation.params)
+    functions, params = params if isinstance(params, tuple) else ((), params)
+    with equation.ctx.manager:
+        results = equation.primitive.bind(*functions, *operands, **params)
+    return results if equation.primitive.multiple_results else [results]
+
+
 def unfused(compute: Callable[[], jax.Array], like: jax.Array) -> jax.Array:
     """`compute()`, which XLA may not fuse into the operations that use it.
 

@@ -6,13 +6,16 @@ from typing import Any
 
 import jax
 
+from adaspider_jax import _promotion
+
 
 def with_these_settings(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` for another thread, which has its own settings for types and places."""
     x64, device = jax.enable_x64.value, jax.default_device.value
+    rules = _promotion.current_rules()
 
     def call(*args: Any) -> Any:
-        with jax.enable_x64(x64), jax.default_device(device):
+        with jax.enable_x64(x64), jax.default_device(device), _promotion.rules(rules):
             return function(*args)
 
     return call

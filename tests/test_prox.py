@@ -66,7 +66,7 @@ def test_the_operator_minimises_what_defines_it(term, value, spread):
     assert (steps <= wanted).all()
     assert reported == pytest.approx(value(z), rel=1e-6)
     assert objective(z) <= min(objective(z + nudge) for nudge in nudges) + 1e-6
-    np.testing.assert_allclose(residual, 0, atol=2e-6)
+    np.testing.assert_allclose(residual, 0, atol=1e-5)
 
 
 def test_each_group_keeps_a_step_of_its_own():

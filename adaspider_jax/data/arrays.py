@@ -68,7 +68,7 @@ class Arrays(Blocks, DataSource):
 
     def tables(self) -> Iterator[tuple[int, Table]]:
         """All rows are one table."""
-        yield 0, Table(self.data)
+        yield 0, Table(self.data, self.weights and self.weights.values)
 
     def take(self, indices: Any) -> Batch:
         """The rows at uniformly drawn `indices`, weighted to stay unbiased."""

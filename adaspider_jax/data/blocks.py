@@ -4,10 +4,12 @@ import abc
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import optax
 
-from adaspider_jax._control_flow import cond
-from adaspider_jax._trees import PyTree, RunningSum
+from adaspider_jax._trees import PyTree, RunningSum, wide_dtype, widen
+from adaspider_jax.data.pieces import in_pieces
 from adaspider_jax.data.source import Batch, BlockMean, Summable
 
 
@@ -16,13 +18,24 @@ def block_size() -> int:
     return 1024 if jax.default_backend() == "cpu" else 8192
 
 
-def count_blocks(size: int) -> int:
-    """The number of blocks in `size` rows, a ragged last one included."""
-    return -(-size // block_size())
+def count_blocks(size: int, filled: int | None = None) -> int:
+    """The number of blocks in `size` rows, or of those that hold the first `filled`."""
+    count = -(-size // block_size())
+    return count if filled is None else min(count, -(-filled // (size // count)))
+
+
+def zero_sum(like: PyTree, *stacked: int) -> RunningSum:
+    """A sum of no terms in NumPy, or `stacked` such sums."""
+    zeros = jax.tree.map(lambda x: np.zeros((*stacked, *x.shape), wide_dtype(x)), like)
+    return RunningSum(zeros, zeros)
 
 
 class Blocks(Summable):
-    """Rows on one device, summed a block at a time."""
+    """Rows on one device, summed a block at a time.
+
+    All blocks have one length, and so need one program. Where that does not divide the
+    rows, neighbours share a row and count it half each.
+    """
 
     @property
     @abc.abstractmethod
@@ -33,31 +46,39 @@ class Blocks(Summable):
     def block(self, start: Any, count: int) -> Batch:
         """`count` consecutive rows."""
 
-    def empty_sum(self, block_mean: BlockMean) -> RunningSum:
+    def share(self, block_mean: BlockMean, index: Any) -> PyTree:
+        """The share that one block has in the mean."""
+        count = count_blocks(self.size)
+        length, longer = divmod(self.size, count)
+        if not longer:
+            batch = self.block(index * length, length)
+        else:
+            start, length = index * length + jnp.minimum(index, longer - 1), length + 1
+            batch, places = self.block(start, length), jnp.arange(length)
+            halved = (places == 0) & (index >= longer)
+            halved |= (places == length - 1) & (index >= longer - 1) & (index < count - 1)
+            weights = 1.0 if batch.weights is None else batch.weights
+            batch = batch._replace(weights=jnp.where(halved, weights / 2, weights))
+        return optax.tree.scale(length / self.size, widen(in_pieces(block_mean, batch)))
+
+    def empty_sum(self, like: PyTree) -> RunningSum:
         """A sum of no blocks."""
-        return RunningSum.zeros_like(jax.eval_shape(lambda: block_mean(self.block(0, 1))))
+        # A program compiles again for an array that is not committed as the last was.
+        homes = (x.sharding for x in jax.tree.leaves(self) if getattr(x, "committed", 0))
+        return jax.device_put(zero_sum(like), next(homes, None))
 
     def add_blocks(
-        self, block_mean: BlockMean, total: RunningSum, first: Any, stop: Any
+        self, block_mean: BlockMean, total: RunningSum | None, first: Any, stop: Any
     ) -> RunningSum:
         """Adds to `total` the shares that blocks `first` to `stop - 1` have in the mean."""
-        length = block_size()
-        whole, ragged = divmod(self.size, length)
+        share = jax.jit(lambda index: self.share(block_mean, index))
+        if total is None:
+            total = RunningSum.zeros_like(share.eval_shape(first))
+        return jax.lax.fori_loop(first, stop, lambda i, sum: sum.add(share(i)), total)
 
-        def add(start: Any, count: int, total: RunningSum) -> RunningSum:
-            mean = optax.tree.cast_like(block_mean(self.block(start, count)), total.total)
-            return total.add(optax.tree.scale(count / self.size, mean))
-
-        if whole:
-            last = min(stop, whole) if isinstance(stop, int) else stop.clip(max=whole)
-            total = jax.lax.fori_loop(
-                first, last, lambda i, total: add(i * length, length, total), total
-            )
-        if not ragged:
-            return total
-        return cond(stop > whole, lambda: add(whole * length, ragged, total), lambda: total)
-
-    def mean(self, block_mean: BlockMean) -> PyTree:
+    def traced_mean(self, block_mean: BlockMean) -> PyTree:
         """The mean over all rows of what `block_mean` averages over some."""
-        empty = self.empty_sum(block_mean)
-        return self.add_blocks(block_mean, empty, 0, count_blocks(self.size)).total
+        count = count_blocks(self.size)
+        if count == 1:
+            return self.share(block_mean, 0)
+        return self.add_blocks(block_mean, None, 0, count).total

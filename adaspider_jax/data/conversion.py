@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from adaspider_jax._trees import PyTree, is_stream, is_traced
-from adaspider_jax.data import memory
+from adaspider_jax.data import frames, memory
 from adaspider_jax.data.sampling import MAX_ROWS
 
 # Enough for Python's work on each column of a frame not to show. At a power of two, the
@@ -36,15 +36,18 @@ def is_stored(leaf: Any) -> bool:
         return isinstance(leaf, mmap.mmap)
     if isinstance(leaf, jax.Array) or any(hasattr(type(leaf), name) for name in _IN_MEMORY):
         return False
-    return hasattr(leaf, "shape") and hasattr(leaf, "__getitem__")
+    sliced = hasattr(leaf, "shape") and hasattr(leaf, "__getitem__")
+    return sliced and not frames.is_frame(leaf)
 
 
 def loses_digits(tree: PyTree) -> bool:
     """Whether float32 would round any array in `tree`."""
 
     def is_rounded(leaf: Any) -> bool:
-        if hasattr(leaf, "iloc") and leaf.ndim == 2:
-            return any(is_rounded(column) for _, column in leaf.items())
+        if frames.is_frame(leaf):
+            return any(is_rounded(column) for _, column in frames.columns(leaf, ""))
+        if frames.is_series(leaf):
+            leaf = frames.values(leaf)
         dtype = getattr(leaf, "dtype", None)
         if isinstance(leaf, jax.Array) and dtype != np.float64:
             return False
@@ -60,7 +63,9 @@ def loses_digits(tree: PyTree) -> bool:
             return any((x != x.astype(np.float32)).any() for x in parts)
 
     leaves = jax.tree.leaves(tree, is_leaf=is_one_array)
-    arrays = (x for x in leaves if isinstance(x, list) or len(getattr(x, "shape", ())))
+    arrays = (
+        x for x in leaves if isinstance(x, list) or getattr(x, "shape", frames.is_series(x))
+    )
     return any(map(is_rounded, arrays))
 
 
@@ -87,7 +92,7 @@ def as_array(value: Any, name: str, *, copy: bool = False) -> Any:
 
     With `copy`, a NumPy result is a new array that the device can take over.
     """
-    if hasattr(value, "iloc") and value.ndim == 2:
+    if frames.is_frame(value):
         return _from_frame(value, name)
     array = as_numbers(value, name)
     if isinstance(array, jax.Array):
@@ -97,6 +102,27 @@ def as_array(value: Any, name: str, *, copy: bool = False) -> Any:
     return memory.assemble(
         array.shape, lambda rows: _narrow(array[rows], name, first_row=rows.start)
     )
+
+
+def as_arguments(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """`args` with arrays for its frames, refused if JAX would change a number in it.
+
+    Floats keep all of their bits, and whatever is not numeric stays as it is.
+    """
+
+    def check(path: Any, leaf: Any) -> Any:
+        name = "args" + jax.tree_util.keystr(path)
+        if frames.is_frame(leaf) or frames.is_series(leaf):
+            as_array(leaf, name)
+            with jax.enable_x64(True):
+                leaf = as_array(leaf, name)
+        if isinstance(leaf, int | np.ndarray | np.generic):
+            array = np.asarray(leaf)
+            if array.dtype.kind in "iuf":
+                _require_signed(_narrow(array, name), name, array.shape)
+        return leaf
+
+    return jax.tree.map_with_path(check, args)
 
 
 def as_numbers(value: Any, name: str) -> Any:
@@ -123,8 +149,8 @@ def as_numbers(value: Any, name: str) -> Any:
         )
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise ValueError(f"{name} has masked entries. Drop those rows or fill them.")
-    if hasattr(value, "hasnans") and value.dtype.kind in "biu" and value.hasnans:
-        value = value.to_numpy(np.float64, na_value=np.nan)  # A nullable pandas column.
+    if frames.is_series(value):
+        value = frames.values(value)
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -150,10 +176,13 @@ def _is_sparse(node: Any) -> bool:
 
 def _from_frame(frame: Any, name: str) -> np.ndarray:
     """Goes column by column, since a frame of mixed types converts to objects."""
-    if frame.shape[1] == 0:
+    named = list(frames.columns(frame, name))
+    if not named:
         raise ValueError(f"{name} has no columns. Select at least one.")
-    names = [f"{name}, column {label!r}," for label in frame.columns]
-    columns = [as_numbers(c, n) for (_, c), n in zip(frame.items(), names, strict=True)]
+    names, columns = [n for n, _ in named], [as_numbers(c, n) for n, c in named]
+    for label, column in zip(names, columns, strict=True):
+        if column.ndim > 1:
+            raise ValueError(f"{label} holds arrays. Pass it beside the frame, in a tuple.")
     kinds = {column.dtype.kind for column in columns}
     dtype: Any = bool if kinds == {"b"} else int
     if not kinds <= set("biu"):
@@ -165,7 +194,7 @@ def _from_frame(frame: Any, name: str) -> np.ndarray:
             [_narrow(c[rows], n, np.dtype(dtype), rows.start) for c, n in pairs]
         ).T
 
-    return memory.assemble(frame.shape, read, _ROWS_OF_A_COLUMN)
+    return memory.assemble((len(columns[0]), len(columns)), read, _ROWS_OF_A_COLUMN)
 
 
 def _narrow(
@@ -240,9 +269,7 @@ def require_finite(
     """
     if is_traced(array) or _FINITE.get(id(array)) is array:
         return
-    # The loss gets unsigned integers as signed ones, unless a pair is a raw JAX key.
-    if array.dtype in (np.uint32, np.uint64) and array.shape[1:] != (2,):
-        _narrow(np.asarray(array), name, np.dtype(int), first_row)
+    _require_signed(array, name, array.shape[1:], first_row)
     if not jnp.issubdtype(array.dtype, jnp.inexact):
         return
     values = np.asarray(array)
@@ -262,6 +289,14 @@ def require_finite(
             )
     if isinstance(array, jax.Array) and counted is None:
         _FINITE[id(array)] = array
+
+
+def _require_signed(
+    array: Any, name: str, seen: tuple[int, ...], first_row: int = 0
+) -> None:
+    """The loss gets unsigned integers as signed ones, unless a pair is a raw JAX key."""
+    if array.dtype in (np.uint32, np.uint64) and seen[-1:] != (2,):
+        _narrow(np.asarray(array), name, np.dtype(int), first_row)
 
 
 def as_indices(indices: Any, size: int) -> Any:

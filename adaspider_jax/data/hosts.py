@@ -6,14 +6,14 @@ one host alone can know, such as its clock, its errors or a Ctrl-C, goes through
 
 import contextlib
 import json
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+
+from adaspider_jax._interrupts import on_ctrl_c
 
 _MESSAGE_BYTES = 4096
 _ERROR_CHARACTERS = 300  # JSON may spend twelve bytes on one.
@@ -92,18 +92,10 @@ class Hosts:
                     "else must be the same on all of them."
                 )
 
-    @contextlib.contextmanager
-    def sharing_interrupts(self) -> Iterator[None]:
+    def sharing_interrupts(self) -> contextlib.AbstractContextManager[None]:
         """Holds a Ctrl-C until the next `share`, which raises it on every host."""
-        if not self.several or threading.current_thread() is not threading.main_thread():
-            yield
-            return
 
-        def hold(*_: Any) -> None:
+        def hold() -> None:
             self._interrupted = True
 
-        previous = signal.signal(signal.SIGINT, hold)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, previous)
+        return on_ctrl_c(hold) if self.several else contextlib.nullcontext()

@@ -19,14 +19,15 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from adaspider_jax._programs import Program
 from adaspider_jax._trees import PyTree, RunningSum, is_traced
 from adaspider_jax.data import conversion
 from adaspider_jax.data.arrays import Arrays, Padded
-from adaspider_jax.data.blocks import count_blocks
+from adaspider_jax.data.blocks import count_blocks, zero_sum
 from adaspider_jax.data.hosts import Hosts
 from adaspider_jax.data.sampling import MAX_ROWS, random_below
 from adaspider_jax.data.source import Batch, BlockMean, DataSource, Part, Parts, Summable
-from adaspider_jax.data.table import Table
+from adaspider_jax.data.table import Readings, Table
 from adaspider_jax.data.weights import Weights, as_weights, require_some_weight
 
 _STATIC = {"static": True}
@@ -86,7 +87,7 @@ class ShardedBatch:
         """The mean over these rows of what `block_mean` averages over some."""
 
         def local(block_mean: BlockMean, batch: Batch) -> PyTree:
-            return jax.lax.pmean(block_mean(batch), self.mesh.axis_names)
+            return jax.lax.pmean(batch.mean(block_mean), self.mesh.axis_names)
 
         batch = Batch(self.rows, self.weights)
         return _on_each_device(self.mesh, local, block_mean, batch, same=True)
@@ -188,13 +189,13 @@ class Shards(DataSource, Summable):
 
         return _on_each_device(self.mesh, local, indices, self, same=True)
 
-    def empty_sum(self, block_mean: BlockMean) -> RunningSum:
+    def empty_sum(self, like: PyTree) -> RunningSum:
         """A sum of no blocks for each device."""
-
-        def local(block_mean: BlockMean, rows: Padded) -> RunningSum:
-            return _stack_of_one(rows.empty_sum(block_mean))
-
-        return _on_each_device(self.mesh, local, block_mean, self.padded)
+        sharding = NamedSharding(self.mesh, P(self.mesh.axis_names))
+        return jax.tree.map(
+            lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__),
+            zero_sum(like, self.mesh.size),
+        )
 
     def add_blocks(
         self, block_mean: BlockMean, total: RunningSum, first: Any, stop: Any
@@ -228,18 +229,21 @@ class Shards(DataSource, Summable):
                 np.asarray(x)[0] for x in own((self.starts, self.counts), place)
             )
             if count:
-                yield int(start), Table(own(self.padded.data, place))
+                yield (
+                    int(start),
+                    Table(*own((self.padded.data, self.padded.factors), place)),
+                )
 
-    def mean(self, block_mean: BlockMean) -> PyTree:
+    def traced_mean(self, block_mean: BlockMean) -> PyTree:
         """The mean over all rows of what `block_mean` averages over some."""
 
         def local(block_mean: BlockMean, rows: Padded) -> PyTree:
-            return jax.lax.pmean(rows.mean(block_mean), self.mesh.axis_names)
+            return jax.lax.pmean(rows.traced_mean(block_mean), self.mesh.axis_names)
 
         return _on_each_device(self.mesh, local, block_mean, self.padded, same=True)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(Program, static=1)
 def _mean_over_devices(mesh: Mesh, stacked: PyTree) -> PyTree:
     def local(_: None, own: PyTree) -> PyTree:
         return jax.lax.pmean(_first(own), mesh.axis_names)
@@ -279,7 +283,7 @@ def mesh_of(data: PyTree) -> Mesh | None:
     return None
 
 
-def as_shards(data: PyTree, weights: Any, mesh: Mesh) -> Shards:
+def as_shards(data: PyTree, weights: Any, mesh: Mesh, readings: Readings | None) -> Shards:
     """Checks this process's rows, and deals them to its devices one device at a time."""
     if not isinstance(mesh, Mesh):
         raise TypeError(
@@ -293,7 +297,7 @@ def as_shards(data: PyTree, weights: Any, mesh: Mesh) -> Shards:
         )
     hosts, sharding = Hosts(mesh), NamedSharding(mesh, P(mesh.axis_names))
     devices = [device for device in mesh.devices.flat if device in mesh.local_devices]
-    table = hosts.attempt(lambda: Table(data, weights))
+    table = hosts.attempt(lambda: Table(data, weights, readings))
     hosts.require_same(
         lambda: {
             "the structure, row shapes or types of data": _outline_digest(table),

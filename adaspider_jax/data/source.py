@@ -7,8 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
+from adaspider_jax._cache_keys import keyed_by_trace
 from adaspider_jax._chunks import MAX_COUNT
-from adaspider_jax._trees import PyTree, RunningSum
+from adaspider_jax._programs import Program
+from adaspider_jax._trees import PyTree, RunningSum, is_traced
+from adaspider_jax.data.pieces import in_pieces
 from adaspider_jax.data.table import Table
 
 if TYPE_CHECKING:
@@ -32,7 +35,7 @@ class Batch(NamedTuple):
 
     def mean(self, block_mean: BlockMean) -> PyTree:
         """The mean over these rows of what `block_mean` averages over some."""
-        return block_mean(self)
+        return in_pieces(block_mean, self) if is_traced(self) else block_mean(self)
 
     def each(self, for_each_row: BlockMean) -> PyTree:
         """A result for each row, stacked along the first axis."""
@@ -43,8 +46,8 @@ class Summable(abc.ABC):
     """Rows that compiled code sums a few blocks at a time, so that a pass can pause."""
 
     @abc.abstractmethod
-    def empty_sum(self, block_mean: BlockMean) -> RunningSum:
-        """A sum of no blocks."""
+    def empty_sum(self, like: PyTree) -> RunningSum:
+        """A sum of no blocks, for a mean with the shapes of `like`."""
 
     @abc.abstractmethod
     def add_blocks(
@@ -108,9 +111,25 @@ class DataSource(abc.ABC):
     def draw(self, seed: Any, step: Any, count: int) -> Any:
         """A mini-batch drawn with replacement, or every row if `count` allows."""
 
-    @abc.abstractmethod
     def mean(self, block_mean: BlockMean) -> PyTree:
         """The mean over all rows of what `block_mean` averages over some."""
+        if not is_traced((self, block_mean)) and (
+            keyed := keyed_by_trace(block_mean, self.example())
+        ):
+            return self.compiled_mean(keyed)
+        return self.traced_mean(block_mean)
+
+    @abc.abstractmethod
+    def traced_mean(self, block_mean: BlockMean) -> PyTree:
+        """`mean` as a part of a larger program."""
+
+    def compiled_mean(self, block_mean: BlockMean) -> PyTree:
+        """`mean` in a program of its own, which is kept for the next call."""
+        return _mean(self, block_mean)
+
+    def example(self) -> Batch:
+        """The shapes of a batch of one row."""
+        return Batch(self.outline().outline(1).data)
 
     @abc.abstractmethod
     def parts(self) -> contextlib.AbstractContextManager[Parts]:
@@ -135,3 +154,8 @@ class DataSource(abc.ABC):
         """Rows of these shapes that are on the devices now, to trace a sum with."""
         assert isinstance(self, Summable)
         return self
+
+
+@Program
+def _mean(source: DataSource, block_mean: BlockMean) -> PyTree:
+    return source.traced_mean(block_mean)

@@ -10,8 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from adaspider_jax._cache_keys import keyed_by_trace
-from adaspider_jax._chunks import MAX_COUNT, ChunkSize
+from adaspider_jax._chunks import MAX_COUNT
 from adaspider_jax._threads import ReadAhead
 from adaspider_jax._trees import PyTree, is_traced
 from adaspider_jax.data import blocks
@@ -73,7 +72,7 @@ class Buffer(DataSource):
             "library's optimizers do, or load the data."
         )
 
-    mean = take = parts = tables = _refuse
+    mean = traced_mean = take = parts = tables = _refuse
 
 
 @jax.tree_util.register_static
@@ -111,12 +110,12 @@ class Stream(DataSource):
         start, length = index * self._part_length, self._part_length
         stop = min(start + length, self.size)
         rows, weights = self._table.padded(
-            start, stop, length, self._stand_in, check=index >= self._checked
+            start, stop, length, self._stand_in, check=index >= self._checked, view=True
         )
         self._checked += index == self._checked
         factors = weights / self._table.largest * (length / self._running_weight[-1])
         rows = jax.device_put(Padded(self._table.typed(rows), factors))
-        return Part(rows, blocks.count_blocks(stop - start))
+        return Part(rows, blocks.count_blocks(length, stop - start))
 
     def steps_per_buffer(self, batch_size: int) -> int | None:
         """Enough to draw as many rows as were read for it. `None` if it holds them all."""
@@ -182,14 +181,16 @@ class Stream(DataSource):
         """The shapes that the rows would have on one device."""
         return self.resident.outline(self.size)
 
-    def mean(self, block_mean: BlockMean) -> PyTree:
-        """The mean over all rows of what `block_mean` averages over some."""
-        empty = self.resident.empty_sum(block_mean)
-        block_mean = keyed_by_trace(block_mean, Batch(self.resident.data))
-        if is_traced((block_mean, empty)):
+    def traced_mean(self, block_mean: BlockMean) -> PyTree:
+        """Refuses: only the host can read the rows."""
+        raise TypeError(_NOT_COMPILED)
+
+    def compiled_mean(self, block_mean: BlockMean) -> PyTree:
+        """`mean`, a part at a time."""
+        if is_traced(jax.numpy.zeros(())):
             raise TypeError(_NOT_COMPILED)
         with Summation(self, Hosts()) as summation:
-            return summation.mean(block_mean, empty, ChunkSize())
+            return summation.of(block_mean)
 
     def take(self, indices: Any) -> Batch:
         """The rows at uniformly drawn `indices`, weighted to stay unbiased."""

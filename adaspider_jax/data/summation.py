@@ -12,6 +12,7 @@ import jax
 import optax
 
 from adaspider_jax._chunks import ChunkSize
+from adaspider_jax._programs import Program
 from adaspider_jax._threads import with_these_settings
 from adaspider_jax._trees import PyTree, RunningSum
 from adaspider_jax.data.hosts import Hosts
@@ -21,7 +22,7 @@ from adaspider_jax.data.source import BlockMean, DataSource, Part, Summable
 _QUICK_BLOCK_SECONDS = 1e-3
 
 
-@jax.jit
+@Program
 def add_blocks(
     rows: Summable, block_mean: BlockMean, total: RunningSum, first: Any, stop: Any
 ) -> RunningSum:
@@ -29,15 +30,7 @@ def add_blocks(
     return rows.add_blocks(block_mean, total, first, stop)
 
 
-# Rows that are committed to a device must commit the result too, as they do those of
-# `add_blocks`, which would otherwise compile for both kinds.
-@functools.partial(jax.jit, keep_unused=True)
-def empty_sum(rows: Summable, block_mean: BlockMean) -> RunningSum:
-    """`rows.empty_sum`, compiled."""
-    return rows.empty_sum(block_mean)
-
-
-@jax.jit
+@Program
 def _join(shares: list[PyTree]) -> PyTree:
     return functools.reduce(optax.tree.add, shares)
 
@@ -65,6 +58,11 @@ class Summation:
 
     def __exit__(self, *_: Any) -> None:
         self._exits.close()
+
+    def of(self, block_mean: BlockMean) -> PyTree:
+        """The mean of `block_mean` over all rows, for a job that is done once."""
+        like = jax.eval_shape(lambda batch: block_mean(batch), self._source.example())
+        return self.mean(block_mean, self._source.resident.empty_sum(like), ChunkSize())
 
     def mean(self, block_mean: BlockMean, empty: RunningSum, chunk: ChunkSize) -> PyTree:
         """The mean of `block_mean` over all rows, starting from its `empty` sum."""

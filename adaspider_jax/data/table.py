@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-import mmap
+import math
 import numbers
 import os
 import threading
@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import xxhash
 
 from adaspider_jax._trees import PyTree
 from adaspider_jax.data import conversion
@@ -24,6 +25,11 @@ READ_BYTES = 2**23
 _WEIGHTS_READ = 2**17
 # A read of this much costs little more than a read of one row.
 _CHEAP_READ_BYTES = 2**15
+# Chunks whose rows take more than this, as those of whole columns do, are read in parts.
+_LARGEST_GRAIN_BYTES = 2**24
+
+# A hash of the first reading of each array's rows, by its name and their start and stop.
+Readings = dict[tuple[str, int, int], int]
 
 
 class ReadError(OSError):
@@ -35,12 +41,13 @@ class Column:
 
     Attributes:
         stored: Whether it is outside memory.
-        grain: The rows in a chunk, if it is stored in chunks that are read whole.
     """
 
-    def __init__(self, array: Any, name: str, convert: Any = conversion.as_array) -> None:
+    def __init__(
+        self, array: Any, name: str, readings: Readings, convert: Any = conversion.as_array
+    ) -> None:
         self.name, self._convert, self.stored = name, convert, is_stored(array)
-        self._key_impl = None
+        self._readings, self._key_impl = readings, None
         if isinstance(array, jax.Array):
             if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
                 self._key_impl, self._convert = (
@@ -52,13 +59,35 @@ class Column:
         elif not self.stored and type(array) is not np.ndarray:
             array = convert(array, name)
         self._array, self.shape = array, tuple(map(int, array.shape))
-        grain, *_ = getattr(array, "chunks", None) or (1,)
-        self.grain = int(grain) if isinstance(grain, numbers.Integral) else 1
         self._file = self._file_status()
 
+    @functools.cached_property
+    def row_bytes(self) -> int:
+        """The size of one row, whichever types JAX keeps: 64 bits count as 32."""
+        return math.prod(self.shape[1:]) * min(self._stored_dtype.itemsize, 4)
+
+    @functools.cached_property
+    def grain(self) -> int:
+        """The rows to read together, if it is stored in chunks."""
+        rows, *_ = getattr(self._array, "chunks", None) or (1,)
+        if not isinstance(rows, numbers.Integral):
+            return 1
+        size = min(int(rows), self.shape[0]) * self.row_bytes
+        return -(-min(int(rows), self.shape[0]) // max(1, -(-size // _LARGEST_GRAIN_BYTES)))
+
     def read(self, start: int, stop: int) -> np.ndarray:
-        """Consecutive rows, in a type that JAX keeps."""
-        return self._convert(self._slice(start, stop), f"{self.name}[{start}:{stop}]")
+        """Consecutive rows, in a type that JAX keeps. They must be as they were before."""
+        rows = self._slice(start, stop)
+        converted = self._convert(rows, f"{self.name}[{start}:{stop}]")
+        if self.stored and stop > start + 1:
+            # This touches each page of a mapped file too: here, and not on the device.
+            digest = xxhash.xxh3_64_intdigest(np.ravel(rows, "K").view(np.uint8).data)
+            if self._readings.setdefault((self.name, start, stop), digest) != digest:
+                raise ReadError(
+                    f"Rows {start} to {stop - 1} of {self.name} differ from their first "
+                    "reading, so the store has been changed, truncated or removed."
+                )
+        return converted
 
     def gather(
         self, indices: np.ndarray, span: int, cancel: threading.Event | None
@@ -137,17 +166,20 @@ class Table:
         heaviest: The row that has it.
     """
 
-    def __init__(self, data: PyTree, weights: Any = None) -> None:
-        self.columns = conversion.map_named(Column, data, "data")
+    def __init__(
+        self, data: PyTree, weights: Any = None, readings: Readings | None = None
+    ) -> None:
+        column = functools.partial(Column, readings={} if readings is None else readings)
+        self.columns = conversion.map_named(column, data, "data")
         self.size = conversion.count_rows(self.columns)
         self.example = self.rows(0, 1)
-        widths = [x.nbytes for x in jax.tree.leaves(self.example)]
+        widths = [x.row_bytes for x in jax.tree.leaves(self.columns)]
         self.row_bytes = max(1, sum(widths))
         self.grain = jax.tree.leaves(self.columns)[np.argmax(widths)].grain
         self.read_length = max(1, READ_BYTES // self.row_bytes // self.grain) * self.grain
         self.weighted, self.largest, self.heaviest = weights is not None, 1.0, 0
         if self.weighted:
-            self._weights = Column(weights, "weights", conversion.as_numbers)
+            self._weights = column(weights, "weights", convert=conversion.as_numbers)
             self._check_weights()
 
     def rows(self, start: int, stop: int) -> PyTree:
@@ -180,25 +212,6 @@ class Table:
         ]
         return np.concatenate(sums)
 
-    def extreme_rows(self) -> list[int]:
-        """For each array of signed integers, the row with its entry farthest from zero."""
-        found = set()
-        pairs = zip(
-            jax.tree.leaves(self.columns), jax.tree.leaves(self.example), strict=True
-        )
-        for column, row in pairs:
-            if row.dtype.kind != "i" or not row.size:
-                continue
-            farthest = (-1, 0)
-            for start, stop in self.spans(self.read_length):
-                entries = column.read(start, stop).ravel()
-                for at in (int(entries.argmin()), int(entries.argmax())):
-                    farthest = max(
-                        farthest, (abs(int(entries[at])), start + at // row.size)
-                    )
-            found.add(farthest[1])
-        return sorted(found)
-
     def take(self, indices: Iterable[int], *, check: bool) -> tuple[PyTree, np.ndarray]:
         """A few `typed` rows, in any order, and their weights."""
         stand_in = self.rows(self.heaviest, self.heaviest + 1)
@@ -207,12 +220,20 @@ class Table:
         return self.typed(data), weights
 
     def padded(
-        self, start: int, stop: int, length: int, stand_in: PyTree, *, check: bool
+        self,
+        start: int,
+        stop: int,
+        length: int,
+        stand_in: PyTree,
+        *,
+        check: bool,
+        view: bool = False,
     ) -> tuple[PyTree, np.ndarray]:
         """Some rows and their weights, filled to `length` with rows of weight zero.
 
         A weight of zero hides a row's loss but not its NaN gradient, so `stand_in`
-        takes the place of each such row. With `check`, the others must be finite.
+        takes the place of each such row. With `check`, the others must be finite. With
+        `view`, the result may share its memory with a mapped file.
         """
         weights = np.zeros(length)
         weights[: stop - start] = self.weights(start, stop)
@@ -223,9 +244,7 @@ class Table:
             rows = column.read(start, stop) if stop > start else filler[:0]
             if check and len(rows):
                 conversion.require_finite(rows, column.name, counted[: len(rows)], start)
-            if whole and column.stored and is_aligned(rows):
-                # A mapped file is read when its pages are touched: here, not on the device.
-                rows.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].sum()
+            if view and whole and column.stored and is_aligned(rows):
                 return rows
             filled = aligned_empty((length, *rows.shape[1:]), rows.dtype)
             filled[: len(rows)] = rows

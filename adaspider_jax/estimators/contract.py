@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from adaspider_jax._arguments import require_positive
+from adaspider_jax._promotion import promoting
 from adaspider_jax._trees import (
     PyTree,
     all_finite,
@@ -72,7 +73,9 @@ def from_oracle(
             updates = jax.tree.map(lambda u: jnp.where(genuine, u, jnp.nan), updates)
         return updates, state
 
-    return optax.GradientTransformationExtraArgs(checked_init, checked_update)
+    return optax.GradientTransformationExtraArgs(
+        promoting(checked_init), promoting(checked_update)
+    )
 
 
 def finite_or_zero(tree: PyTree) -> PyTree:
@@ -117,7 +120,8 @@ def _is_own_gradient(updates: PyTree, oracle: Oracle) -> Any:
     pairs = zip(jax.tree.leaves(updates), jax.tree.leaves(grad), strict=True)
     if all(given is own for given, own in pairs):
         return True
-    if oracle.from_runner:
+    # No value can be seen under a trace, so there nothing but the gradient itself will do.
+    if oracle.original and is_traced(updates):
         raise ValueError(_NOT_THE_GRADIENT)
     # A user's own jax.grad may sum in another order, so allow for rounding. A
     # gradient that is not finite compares as equal, and is dealt with as such.

@@ -4,8 +4,7 @@ A `batched` loss is only ever called on batches of one row. If it couples its ro
 batch normalisation does, that would quietly be another objective than the user's.
 """
 
-import concurrent.futures
-import functools
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -15,14 +14,14 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from adaspider_jax._cache_keys import Keyed
+from adaspider_jax._programs import Program
 from adaspider_jax._trees import PyTree, is_traced, widen
 from adaspider_jax.data.source import DataSource
 from adaspider_jax.problem import parameters
+from adaspider_jax.problem.loss import Loss
+from adaspider_jax.problem.parameters import DISTANCES, moved
 
 _ROWS = 8
-# At a start of zero every row may have the same output, so the check moves off it. The
-# units are unknown, and a step that shows one loss's coupling overflows another.
-_DISTANCES = (0.3, 1e-2, 1e-4)
 _TYPES = {"bf16[": jnp.bfloat16, "f16[": jnp.float16, "f32[": jnp.float32}
 
 _GROWS = (
@@ -42,38 +41,19 @@ _COUPLED = (
 BatchLoss = Callable[[PyTree, PyTree, Any], jax.Array]
 
 
-class CouplingCheck:
-    """A few rows and the loss's arguments, kept until there are parameters to try.
+def require_separate_rows(
+    loss: Loss, source: DataSource, free: PyTree, fixed: PyTree = None
+) -> None:
+    """Refuses a `batched` loss that is not the mean of its rows' own losses."""
 
-    It rides in the static part of a loss, where `jit` cannot hide its values. Any two
-    are equal, so that new data compiles nothing.
-    """
+    def on_batch(params: PyTree, rows: PyTree, args: Any) -> jax.Array:
+        return dataclasses.replace(loss, args=args).on_batch(params, rows)
 
-    def __init__(self, source: DataSource, args: Any) -> None:
-        self._sample = None if is_traced((source, args)) else _apart(_sample, source, args)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, CouplingCheck)
-
-    def __hash__(self) -> int:
-        return hash(CouplingCheck)
-
-    def run(self, loss: BatchLoss, free: PyTree, fixed: PyTree = None) -> None:
-        """Raises unless `loss(params, rows, args)` is a mean. Once passed, it is free."""
-        if self._sample is not None:
-            start = jax.tree.map(_visible, free)
-            _apart(_require_mean, loss, start, fixed, *self._sample)
-            self._sample = None
+    if loss.batched:
+        _require_mean(on_batch, jax.device_get(free), fixed, _sample(source), loss.args)
 
 
-def _apart(function: Callable[..., Any], *args: Any) -> Any:
-    """Calls `function` in a new thread, and so outside any trace that this one is in."""
-    call = jax.enable_x64(jax.enable_x64.value)(function)
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        return thread.submit(call, *args).result()
-
-
-def _sample(source: DataSource, args: Any) -> tuple[PyTree, Any]:
+def _sample(source: DataSource) -> PyTree:
     # With weights, more are drawn, since a row that does not count cannot be used.
     count = min(source.size, _ROWS * (_ROWS if source.weighted else 1))
     data, weights = source.take(np.random.default_rng(0).choice(source.size, count, False))
@@ -86,13 +66,7 @@ def _sample(source: DataSource, args: Any) -> tuple[PyTree, Any]:
             return jax.random.wrap_key_data(on_host(words), impl=impl)
         return np.asarray(column)[chosen]
 
-    args = jax.tree.map(lambda x: x.to_numpy() if hasattr(x, "iloc") else x, args)
-    return jax.tree.map(on_host, data), args
-
-
-def _visible(leaf: Any) -> np.ndarray:
-    kind = jax.typeof(leaf)
-    return np.zeros(kind.shape, kind.dtype) if is_traced(leaf) else np.asarray(leaf)
+    return jax.tree.map(on_host, data)
 
 
 def _require_mean(
@@ -125,29 +99,25 @@ def _require_mean(
         return jax.device_get(_replay(trace, closed.consts, (point, rows, traced)))
 
     def differs(distance: float) -> bool:
-        point = jax.tree.map(lambda x: _moved(x, distance, random), start)
+        point = moved(start, distance, random)
         nudged = jax.tree.map(lambda x: _nudged(x, eps, random), (point, rows))
         together, alone = measure(point, rows)
         return _beyond_rounding(together, alone, measure(*nudged)[1], eps)
 
     # Rounding may tip one random point over a kink, but hardly two.
-    if any(differs(distance) and differs(distance) for distance in _DISTANCES):
+    if any(differs(distance) and differs(distance) for distance in DISTANCES):
         doubled = jax.tree.map(lambda x: x[np.arange(2 * len(x)) // 2], rows)
-        point = jax.tree.map(lambda x: _moved(x, _DISTANCES[1], random), start)
+        point = moved(start, DISTANCES[1], random)
         once, twice = measure(point, rows)[0][0], jax.jit(value)(point, doubled, traced)
         grows = abs(float(twice) - once) > 0.05 * abs(once)
         raise ValueError(_GROWS if grows else _COUPLED)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _replay(trace: Keyed, consts: Any, inputs: PyTree) -> Any:
+def _evaluate(trace: Keyed, consts: Any, inputs: PyTree) -> Any:
     return jax.core.eval_jaxpr(trace.value, consts, *jax.tree.leaves(inputs))
 
 
-def _moved(leaf: np.ndarray, distance: float, random: np.random.Generator) -> np.ndarray:
-    """Entries keep their signs, in case the loss needs them, unless they are zero."""
-    steps = distance * random.normal(size=leaf.shape)
-    return np.where(leaf == 0, steps, leaf * np.exp(steps)).astype(leaf.dtype)
+_replay = Program(_evaluate, static=1)
 
 
 def _nudged(leaf: Any, eps: float, random: np.random.Generator) -> Any:

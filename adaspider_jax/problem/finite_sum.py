@@ -1,6 +1,7 @@
 """The objective."""
 
 import copy
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -11,16 +12,18 @@ from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
 from adaspider_jax._arguments import require_count
+from adaspider_jax._promotion import promoting
 from adaspider_jax._trees import PyTree, as_arrays, is_traced, widen
-from adaspider_jax.data import conversion
+from adaspider_jax.data import conversion, frames
 from adaspider_jax.data.arrays import to_device
 from adaspider_jax.data.conversion import is_stored
 from adaspider_jax.data.sampling import seed_words
 from adaspider_jax.data.sharded import as_shards, mesh_of
 from adaspider_jax.data.source import Batch, DataSource
 from adaspider_jax.data.stream import Stream
-from adaspider_jax.data.table import Table
+from adaspider_jax.data.table import Readings, Table
 from adaspider_jax.problem import regularizers, second_order
+from adaspider_jax.problem.checks import PendingChecks
 from adaspider_jax.problem.loss import Evaluation, Loss
 from adaspider_jax.problem.oracle import Oracle
 from adaspider_jax.problem.parameters import require_floating
@@ -36,7 +39,7 @@ class FiniteSum:
     Args:
         loss: Returns one scalar for one example, penalties included, and the same
             one each time it gets the same arguments.
-        data: A pytree of arrays that share their first axis. NumPy arrays, pandas
+        data: A pytree of arrays that share their first axis. NumPy arrays, data
             frames and series, and nested lists of numbers each count as one array.
             If any is a `numpy.memmap`, an HDF5 or Zarr array or the like, the rows
             stay where they are, and the methods that read them work only outside `jit`.
@@ -57,6 +60,7 @@ class FiniteSum:
         (2, 5.0, -4.0)
     """
 
+    @promoting
     def __init__(
         self,
         loss: Callable[..., Any],
@@ -76,8 +80,13 @@ class FiniteSum:
         if not isinstance(args, tuple):
             raise TypeError("args must be a tuple. Write one argument as args=(value,).")
         regularizers.require_valid(prox)
-        self.source = as_source(data, weights, mesh)
-        self.loss = Loss(args, loss, has_aux, batched).checked_on(self.source)
+        frames.require_same_order(data=data, weights=weights)
+        self.readings: Readings = {}
+        self.source = as_source(data, weights, mesh, self.readings)
+        unchecked = Loss(conversion.as_arguments(args), loss, has_aux, batched)
+        self.loss = dataclasses.replace(
+            unchecked, check=PendingChecks(unchecked, self.source)
+        )
         self.prox = prox
 
     @property
@@ -85,6 +94,7 @@ class FiniteSum:
         """The number of rows, n."""
         return self.source.size
 
+    @promoting
     def value(self, params: PyTree) -> jax.Array:
         """The mean loss over all rows, without any `prox` term."""
         return self.source.mean(Partial(_value, self.loss, params))
@@ -93,16 +103,19 @@ class FiniteSum:
         """The gradient of `value`."""
         return self.value_and_grad(params)[1]
 
+    @promoting
     def value_and_grad(self, params: PyTree) -> tuple[jax.Array, PyTree]:
         """`value` and `grad` in one pass."""
         value, grad, _ = self.evaluate(params)
         return value, optax.tree.cast_like(grad, as_arrays(params))
 
+    @promoting
     def evaluate(self, params: PyTree) -> Evaluation:
         """`value`, `grad` and the mean `aux` in one pass, all in float32 at least."""
         require_floating(params)
         return self.source.mean(Partial(Loss.evaluate, self.loss, params))
 
+    @promoting
     def hvp(self, params: PyTree, vector: PyTree) -> PyTree:
         """The Hessian of `value` times `vector`, which is a pytree like `params`.
 
@@ -126,6 +139,7 @@ class FiniteSum:
         product = self.source.mean(Partial(second_order.hvp, self.loss, params, flat))
         return optax.tree.cast_like(ravel_pytree(widen(params))[1](product), params)
 
+    @promoting
     def hessian(self, params: PyTree) -> jax.Array:
         """The Hessian of `value` as a matrix, in the order of `ravel_pytree(params)`.
 
@@ -137,6 +151,7 @@ class FiniteSum:
         matrix = self.source.mean(rows)
         return (matrix + matrix.T) / 2
 
+    @promoting
     def oracle(
         self, params: PyTree, indices: Any = None, *, batch: PyTree = None
     ) -> Oracle:
@@ -153,6 +168,7 @@ class FiniteSum:
         rows = self._take(indices) if batch is None else self._adopt(batch)
         return Oracle.at(self, params, rows)
 
+    @promoting
     def sample(self, params: PyTree, key: Any, batch_size: int, step: Any = 0) -> Oracle:
         """The oracle of a mini-batch that the problem draws, as `run_epoch` does.
 
@@ -188,6 +204,7 @@ class FiniteSum:
                 "The weights of rows passed as batch= are not known. Pass indices, or "
                 "let problem.sample draw the rows."
             )
+        frames.require_same_order(batch=batch)
         leaves = jax.tree.leaves(conversion.map_named(conversion.as_array, batch, "batch"))
         columns, structure = jax.tree.flatten(self.source.outline().data)
         shapes, expected = ([x.shape[1:] for x in xs] for xs in (leaves, columns))
@@ -217,11 +234,19 @@ def _value(loss: Loss, params: PyTree, batch: Batch) -> jax.Array:
     return loss.mean(params, batch)[0]
 
 
-def as_source(data: PyTree, weights: Any, mesh: jax.sharding.Mesh | None) -> DataSource:
-    """The checked rows: over a mesh, outside memory, or on one device."""
+def as_source(
+    data: PyTree,
+    weights: Any,
+    mesh: jax.sharding.Mesh | None,
+    readings: Readings | None = None,
+) -> DataSource:
+    """The checked rows: over a mesh, outside memory, or on one device.
+
+    Rows outside memory must agree with any earlier `readings`.
+    """
     mesh = mesh_of(data) if mesh is None else mesh
     if mesh is not None:
-        return as_shards(data, weights, mesh)
+        return as_shards(data, weights, mesh, readings)
     if any(map(is_stored, jax.tree.leaves(data, is_leaf=conversion.is_one_array))):
-        return Stream(Table(data, weights))
+        return Stream(Table(data, weights, readings))
     return to_device(data, weights[:] if is_stored(weights) else weights)

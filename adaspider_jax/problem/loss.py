@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from adaspider_jax._promotion import users_rules
 from adaspider_jax._trees import PyTree, widen
-from adaspider_jax.data.source import Batch, DataSource
-from adaspider_jax.problem.coupling import CouplingCheck
+from adaspider_jax.data.source import Batch
 
 _MISUSE = (TypeError, ValueError, IndexError)
 
@@ -25,13 +26,17 @@ class Evaluation(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Loss:
-    """A loss function with its extra arguments, which are the pytree's leaves."""
+    """A loss function with its extra arguments, which are the pytree's leaves.
+
+    Attributes:
+        check: Is shown the parameters at each use, and raises if the loss is unsound.
+    """
 
     args: tuple[Any, ...]
     function: Callable[..., Any] = dataclasses.field(metadata={"static": True})
     has_aux: bool = dataclasses.field(default=False, metadata={"static": True})
     batched: bool = dataclasses.field(default=False, metadata={"static": True})
-    coupling: CouplingCheck | None = dataclasses.field(
+    check: Callable[[PyTree], None] | None = dataclasses.field(
         default=None, metadata={"static": True}
     )
 
@@ -43,27 +48,16 @@ class Loss:
         value, aux = self._output(params, example)
         return widen((self._scalar(value), aux))
 
-    def checked_on(self, source: DataSource) -> "Loss":
-        """This loss, which if `batched` is tried on some rows at its first use."""
-        if not self.batched:
-            return self
-        return dataclasses.replace(self, coupling=CouplingCheck(source, self.args))
-
-    def require_separate_rows(self, free: PyTree, fixed: PyTree = None) -> None:
-        """Refuses a batch loss that is not the mean of its rows' own losses."""
-
-        def on_batch(params: PyTree, rows: PyTree, args: Any) -> jax.Array:
-            rows = jax.tree.map(jax.vmap(_widen_integers), rows)
-            value, _ = dataclasses.replace(self, args=args)._output(params, rows)
-            each = getattr(value, "shape", None) == (Batch(rows).size,)
-            return self._scalar(value.mean() if each else value)
-
-        if self.coupling is not None:
-            self.coupling.run(on_batch, free, fixed)
+    def on_batch(self, params: PyTree, rows: PyTree) -> jax.Array:
+        """The value of a `batched` loss that is given several rows at once."""
+        value, _ = self._output(params, jax.tree.map(jax.vmap(_widen_integers), rows))
+        each = getattr(value, "shape", None) == (Batch(rows).size,)
+        return self._scalar(value.mean() if each else value)
 
     def mean(self, params: PyTree, batch: Batch) -> tuple[jax.Array, PyTree]:
         """The weighted means of the value and the auxiliary output."""
-        self.require_separate_rows(params)
+        if self.check is not None:
+            self.check(params)
 
         def average(outputs: jax.Array) -> jax.Array:
             if batch.weights is not None:
@@ -105,9 +99,11 @@ class Loss:
         precision = jax.default_matmul_precision.value
         if precision is None and jax.default_backend() != "cpu":
             precision = "highest"
-        with jax.default_matmul_precision(precision):
+        params = jax.tree.map(_as_jax, params)
+        args = jax.tree.map(lambda x: _widen_integers(_as_jax(x)), self.args)
+        with jax.default_matmul_precision(precision), users_rules():
             try:
-                return self.function(params, example, *self.args)
+                return self.function(params, example, *args)
             except _MISUSE as error:
                 advice = " That is one row: if the loss takes a batch, pass batched=True."
                 error.add_note(
@@ -145,10 +141,16 @@ class Loss:
         return value
 
 
-def _widen_integers(column: jax.Array) -> jax.Array:
+def _as_jax(leaf: Any) -> Any:
+    """A traced index cannot read a NumPy array."""
+    numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "mMOSU"
+    return jnp.asarray(leaf) if numeric else leaf
+
+
+def _widen_integers(leaf: Any) -> Any:
     """Arithmetic on small integers wraps round: -y is 255 for a uint8 label of 1."""
-    if jnp.issubdtype(column.dtype, jnp.integer) and (
-        column.dtype.itemsize < 4 or (column.dtype.kind == "u" and column.shape != (2,))
-    ):  # A pair of uint32 words is a raw JAX key, and stays one.
-        return column.astype(int)
-    return column
+    if not (hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.integer)):
+        return leaf
+    # A pair of uint32 words is a raw JAX key, and stays one.
+    unsigned = leaf.dtype.kind == "u" and leaf.shape[-1:] != (2,)
+    return leaf.astype(int) if leaf.dtype.itemsize < 4 or unsigned else leaf

@@ -10,6 +10,7 @@ from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
 from adaspider_jax._control_flow import any_lane, cond
+from adaspider_jax._promotion import promoting
 from adaspider_jax._trees import PyTree, as_arrays, wide_zeros, widen
 from adaspider_jax.data.sampling import random_bits
 from adaspider_jax.data.sharded import device_number
@@ -41,16 +42,15 @@ class Oracle:
     aux: PyTree
     # The full gradient that `minimize` took when the optimizer said one was due.
     exact: Evaluation | None = None
-    # Set by a runner, which passes `grad` itself as `updates`. A trip through `jit`
-    # makes new leaves, and clears it.
-    from_runner: bool = False
+    # Whether `grad` has its first leaves still. A trip through `jit` makes others.
+    original: bool = False
 
     @classmethod
     def at(cls, problem: "FiniteSum", params: PyTree, batch: Batch) -> "Oracle":
         """Evaluates `batch` at `params`."""
         require_floating(params)
         here = batch.mean(Partial(Loss.evaluate, problem.loss, params))
-        return cls(problem, batch, params, *here)
+        return cls(problem, batch, params, here.value, here.grad, here.aux, original=True)
 
     @property
     def size(self) -> int:
@@ -67,12 +67,14 @@ class Oracle:
         """The number of steps in an epoch, ⌈n/b⌉."""
         return -(-self.size // self.batch_size)
 
+    @promoting
     def grad_difference(self, other: PyTree) -> PyTree:
         """`grad`, less the same mini-batch's gradient at `other`."""
         loss, point = self.problem.loss, _fill(other, self.params)
         there = self.batch.mean(Partial(_grad, loss, point))
         return mask_like(optax.tree.sub(widen(self.grad), widen(there)), other)
 
+    @promoting
     def per_example_difference(self, other: PyTree) -> PyTree:
         """`grad_difference` for each example, stacked along a new first axis."""
         loss = self.problem.loss
@@ -82,6 +84,7 @@ class Oracle:
         )
         return mask_like(optax.tree.sub(here, there), other)
 
+    @promoting
     def probe(self, lengths: PyTree, step: Any) -> tuple[PyTree, PyTree]:
         """Each example's change of gradient across a random offset of its own.
 
@@ -110,6 +113,7 @@ class Oracle:
         """The whole objective's value and gradient at `params`."""
         return self.problem.value_and_grad(self.params)
 
+    @promoting
     def full_if(self, due: jax.Array) -> tuple[jax.Array, PyTree]:
         """`full()` in float32 at least if a `Ledger` is `due`, else placeholders."""
         if self.exact is not None:

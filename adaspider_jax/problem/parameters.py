@@ -11,6 +11,10 @@ from adaspider_jax._trees import PyTree
 from adaspider_jax.data import conversion
 from adaspider_jax.problem import models
 
+# At a start of zero every row may have the same output, so checks of the loss move off it.
+# The units are unknown, and a step that shows one loss's fault overflows another.
+DISTANCES = (0.3, 1e-2, 1e-4)
+
 
 def require_floating(params: PyTree) -> None:
     """Refuses parameters that have no real gradient."""
@@ -84,6 +88,16 @@ def merge(first: PyTree, second: PyTree) -> PyTree:
     return jax.tree.map(
         lambda a, b: b if a is None else a, first, second, is_leaf=lambda x: x is None
     )
+
+
+def moved(params: PyTree, distance: float, random: np.random.Generator) -> PyTree:
+    """A random point near `params`. Entries keep their signs, unless they are zero."""
+
+    def move(leaf: np.ndarray) -> np.ndarray:
+        steps = distance * random.normal(size=leaf.shape)
+        return np.where(leaf == 0, steps, leaf * np.exp(steps)).astype(leaf.dtype)
+
+    return jax.tree.map(move, jax.device_get(params))
 
 
 def is_array(leaf: Any) -> bool:

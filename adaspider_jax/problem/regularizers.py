@@ -100,6 +100,13 @@ def is_curved(prox: PyTree) -> bool:
     return any(term.slope is None or not term.elementwise for term in terms)
 
 
+def ignores_structure(prox: PyTree) -> bool:
+    """Whether the terms treat all entries of all arrays alike."""
+    return prox is None or (
+        _is_prox(prox) and prox.elementwise and not any(map(np.ndim, jax.tree.leaves(prox)))
+    )
+
+
 def hvps(prox: PyTree, params: PyTree, vectors: jax.Array) -> jax.Array:
     """The terms' Hessian times each flat row of `vectors`, and zero at their kinks."""
     point, unflatten = ravel_pytree(widen(params))

@@ -34,17 +34,18 @@ class _FlatLoss:
         params = optax.tree.cast_like(self._unflatten(point), self._params)
         return self._loss.mean(params, self._batch)[0]
 
-    def product(self, exact: bool = True) -> Product:
-        """The Hessian as a function, by the first method that the loss allows."""
-        stack = jax.ShapeDtypeStruct((2, *self.point.shape), self.point.dtype)
+    def products(self, count: int, exact: bool) -> Product:
+        """The Hessian times `count` vectors, by the first method that the loss allows."""
+        stack = jax.ShapeDtypeStruct((count, *self.point.shape), self.point.dtype)
         for method in (self._forward, self._reverse) if exact else ():
             try:
                 # Some rules are found to be missing only when they are batched.
-                jax.eval_shape(jax.vmap(method), stack)
+                products = jax.jit(jax.vmap(method))
+                products.trace(stack)
             except (TypeError, ValueError, NotImplementedError):
                 continue
-            return method
-        return self._difference
+            return products
+        return jax.vmap(self._difference)
 
     def _forward(self, vector: jax.Array) -> jax.Array:
         return jax.jvp(jax.grad(self.value), (self.point,), (vector,))[1]
@@ -76,7 +77,7 @@ def hvp(
 ) -> jax.Array:
     """The Hessian times `vector`. Unless `exact`, it comes from a difference."""
     flat = _FlatLoss(loss, params, batch)
-    return flat.product(exact)(jnp.asarray(vector, flat.point.dtype))
+    return flat.products(1, exact)(jnp.asarray(vector, flat.point.dtype)[None])[0]
 
 
 def hvps(
@@ -90,15 +91,13 @@ def hvps(
 ) -> jax.Array:
     """`hvp` for at least the first `count` rows of `vectors`, and zeros for the rest."""
     flat = _FlatLoss(loss, params, batch)
-    vectors, products = (
-        jnp.asarray(vectors, flat.point.dtype),
-        jax.vmap(flat.product(exact)),
-    )
+    vectors = jnp.asarray(vectors, flat.point.dtype)
     room = _ENTRIES // (batch.size * max(1, stored_per_row(loss, params, batch)))
     groups = -(-len(vectors) // min(max(room, 1), _MOST_TOGETHER))
+    width = -(-len(vectors) // groups)
+    products = flat.products(width, exact)
     if groups == 1:
         return products(vectors)
-    width = -(-len(vectors) // groups)
 
     def fill(group: Any, done: jax.Array) -> jax.Array:
         # Both slices move a last group that overhangs back alike.

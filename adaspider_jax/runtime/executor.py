@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ from adaspider_jax.problem import regularizers, second_order
 from adaspider_jax.problem.finite_sum import FiniteSum
 from adaspider_jax.problem.layout import Layout, unflatten
 from adaspider_jax.problem.loss import Evaluation, Loss
+from adaspider_jax.problem.traced_loss import TracedLoss
 from adaspider_jax.runtime import placement, programs
 from adaspider_jax.runtime.budget import Budget
 
@@ -64,6 +65,11 @@ class Executor(Objective):
         self.problem = problem.replace(loss=loss, prox=prox)
         # Gradients are summed in float32 at least.
         self._sums = jax.tree.map(lambda x: x.update(dtype=wide_dtype(x)), outline)
+        value, aux = cast(TracedLoss, problem.loss).outputs
+        self._evaluation = Evaluation(value, self._sums, aux)
+        # The answer's types. Parameters that are joined into one vector share theirs.
+        given = iter(jax.tree.leaves(layout.given))
+        self._types = jax.tree.map(lambda x: x.update(dtype=next(given).dtype), outline)
         # A program compiles again for an array that is not committed as the last was.
         rows = jax.tree.leaves(problem.source.resident)
         self._home = next(
@@ -102,7 +108,7 @@ class Executor(Objective):
     def check(self, params: PyTree) -> Point:
         """The objective at `params`, which are as the programs take them."""
         self._budget.spend(self.size)
-        full = self._mean(Loss.evaluate, params)
+        full = self._mean(Loss.evaluate, self._evaluation, params)
         value, aux = np.float64(np.asarray(full.value)), jax.tree.map(np.asarray, full.aux)
         point = self.point(to_host(params), value, to_host(full.grad), aux)
         self._last = point, full._replace(aux=None)
@@ -145,7 +151,9 @@ class Executor(Objective):
         """The Hessian times `vector`, for two passes."""
         for product in _HVP:
             self._budget.spend(2 * self.size)
-            image = to_host(self._mean(product, self.params(x), self.place(vector)))
+            image = to_host(
+                self._mean(product, self._flat(), self.params(x), self.place(vector))
+            )
             if _is_usable(image, product is _HVP[0]):
                 return image + self._bend(x, vector[None])[0]
         return np.zeros_like(vector)
@@ -186,8 +194,9 @@ class Executor(Objective):
         """The program of a full gradient, not yet compiled."""
         params, rows = self.params(self.layout.start), self.problem.source.resident
         block_mean = Partial(Loss.evaluate, self.problem.loss, params)
-        empty = self._empty(Loss.evaluate, params)
-        return summation.add_blocks.lower(rows, block_mean, empty, 0, 1)
+        empty = self._empty(Loss.evaluate, self._evaluation)
+        args = rows, block_mean, empty, 0, 1
+        return summation.add_blocks.at(*args).lower(*args)
 
     def _bend(self, x: np.ndarray, vectors: np.ndarray) -> np.ndarray:
         """The regularizers' part in Hessian-vector products."""
@@ -197,18 +206,20 @@ class Executor(Objective):
         return np.asarray(programs.regularizer_hvps(self.problem.prox, *operands))
 
     def _stored(self, x: np.ndarray) -> PyTree:
-        return self.place(unflatten(x, self.layout.given))
+        return self.place(unflatten(x, self._types))
 
-    def _empty(self, function: Any, *operands: Any) -> RunningSum:
+    def _flat(self, *stacked: int) -> jax.ShapeDtypeStruct:
+        shape = (*stacked, len(self.layout.start))
+        return jax.ShapeDtypeStruct(shape, wide_dtype(self.outline))
+
+    def _empty(self, function: Any, like: PyTree) -> RunningSum:
         if function not in self._empties:
-            block_mean = Partial(function, self.problem.loss, *operands)
-            rows = self.problem.source.resident
-            self._empties[function] = summation.empty_sum(rows, block_mean)
+            self._empties[function] = self.problem.source.resident.empty_sum(like)
         return self._empties[function]
 
-    def _mean(self, function: Any, *operands: Any) -> PyTree:
+    def _mean(self, function: Any, like: PyTree, *operands: Any) -> PyTree:
         block_mean = Partial(function, self.problem.loss, *operands)
-        empty = self._empty(function, *operands)
+        empty = self._empty(function, like)
         return self._summation.mean(block_mean, empty, self.chunk_size(function))
 
     def _sampled(
@@ -217,10 +228,16 @@ class Executor(Objective):
         """The mean over every `stride`-th block, and their share of the total weight."""
         blocks = -(-count_blocks(self.size) // int(stride))
         self._budget.spend(cost * min(self.size, blocks * block_size()))
+        like = (
+            self._flat(len(self.layout.start)),
+            jax.ShapeDtypeStruct((), wide_dtype(self.outline)),
+        )
         if stride == 1:
-            return np.asarray(self._mean(function, *operands)[0], float), np.float64(1)
+            return np.asarray(self._mean(function, like, *operands)[0], float), np.float64(
+                1
+            )
         block_mean = Partial(function, self.problem.loss, *operands)
-        empty = self._empty(function, *operands)
+        empty = self._empty(function, like)
         total, share = jax.device_get(
             self._summation.sampled(block_mean, empty, int(stride))
         )

@@ -13,17 +13,19 @@ import numpy as np
 import optax
 
 from adaspider_jax._arguments import require_positive
+from adaspider_jax._interrupts import on_ctrl_c
+from adaspider_jax._promotion import promoting, users_rules
 from adaspider_jax._trees import PyTree, host_norm, is_traced, to_host
 from adaspider_jax.curvature.objective import Point
 from adaspider_jax.data.conversion import NeedsMoreBitsError
 from adaspider_jax.data.sampling import seed_words
 from adaspider_jax.data.sharded import mesh_of, off_mesh, with_auto_axes
 from adaspider_jax.estimators.ledger import Safeguarded, SecondOrder, find
-from adaspider_jax.optimizers.autospider.method import autospider
 from adaspider_jax.problem import parameters
+from adaspider_jax.problem.coupling import require_separate_rows
 from adaspider_jax.problem.finite_sum import FiniteSum
+from adaspider_jax.problem.integers import require_sound_integers
 from adaspider_jax.problem.layout import Layout
-from adaspider_jax.problem.overflow import require_no_overflow
 from adaspider_jax.runtime.checkpoints.identity import Call, hash_arrays
 from adaspider_jax.runtime.checkpoints.saver import Saver
 from adaspider_jax.runtime.checkpoints.store import Store
@@ -44,6 +46,7 @@ _CHAIN_ADVICE = (
 )
 
 
+@promoting
 def minimize(
     loss: Callable[..., Any],
     params: PyTree,
@@ -63,7 +66,7 @@ def minimize(
     max_passes: float | None = None,
     seed: Any = 0,
     checkpoint_dir: str | os.PathLike[str] | None = None,
-    checkpoint_seconds: float = 60.0,
+    checkpoint_seconds: float | None = 60.0,
     callback: Callable[[Record, PyTree], Any] | None = None,
     progress: bool | None = None,
 ) -> Result:
@@ -94,7 +97,8 @@ def minimize(
         seed: An integer or a JAX key. The same seed gives the same bits.
         checkpoint_dir: Where the run is saved, at intervals and when it ends. The same
             call resumes it, and may raise `max_passes` or change the tolerances.
-        checkpoint_seconds: The time between saves.
+        checkpoint_seconds: The time between saves. With `None`, the run is saved only
+            at its start and its end.
         callback: Called as `callback(record, params)` at each point that is checked.
             Returning `True` stops the run.
         progress: Whether to show a bar. By default, in a terminal or a notebook.
@@ -145,7 +149,7 @@ def minimize(
         def prepare() -> tuple[FiniteSum, PyTree, int, Precisions]:
             problem = FiniteSum(loss, data, args, mesh=mesh, **options)
             size = problem.source.fit(choose_batch_size(batch_size, problem.size))
-            method = (autospider() if optimizer is None else optimizer, size, seed)
+            method = (optimizer, size, seed)
             precisions = Precisions(problem, (data, weights), layout, frozen, method)
             return problem, parameters.convert((given, frozen)), size, precisions
 
@@ -162,8 +166,6 @@ def minimize(
                 raise refusal from error
         hosts = stack.enter_context(precisions).narrow.hosts
         policy = _policy(optimizer, precisions, final=rtol is None and atol is None)
-        problem.loss.require_separate_rows(free, fixed)
-        hosts.attempt(lambda: require_no_overflow(problem, free, fixed))
         hosts.require_same(
             lambda: {
                 "params": hash_arrays((free, fixed)),
@@ -172,6 +174,12 @@ def minimize(
                 "rtol, atol or max_passes": repr((rtol, atol, budget)),
                 "whether they pass checkpoint_dir": store is None,
             }
+        )
+
+        require_separate_rows(problem.loss, problem.source, free, fixed)
+        narrow = precisions.narrow
+        require_sound_integers(
+            narrow.problem.loss, narrow.params(layout.start), problem.source
         )
 
         run, mark = None, lambda run: None
@@ -196,17 +204,20 @@ def minimize(
 
         def observe(record: Record, point: Point) -> bool:
             show(record)
-            with jax.enable_x64(x64):
+            with jax.enable_x64(x64), users_rules():
                 return bool(callback and callback(record, whole(point.x)))
 
         limits = float(rtol or 0), float(atol or 0), budget
         driver = Driver(precisions, policy, *limits, observe, mark, began, run)
         verdict, point = driver.drive()
+        # The run has ended, and another Ctrl-C could only lose its result.
+        with on_ctrl_c(lambda: None):
+            stack.close()
 
     if verdict.warns:
         if not policy.leads and verdict.status not in (Status.STOPPED, Status.CONVERGED):
             verdict = verdict._replace(message=verdict.message + _CHAIN_ADVICE)
-        warnings.warn(verdict.message, ConvergenceWarning, stacklevel=2)
+        warnings.warn(verdict.message, ConvergenceWarning, stacklevel=3)
     passes = precisions.budget.spent / problem.size
     return _result(driver.run, verdict, point, passes, layout.start, whole)
 

@@ -15,17 +15,19 @@ import numpy as np
 import optax
 from jax.extend import core
 
-from adaspider_jax._cache_keys import nodes
+from adaspider_jax._jaxprs import nodes
+from adaspider_jax._promotion import standard_rules
 from adaspider_jax._trees import PyTree, count_entries, precision
 from adaspider_jax.curvature.objective import Point, Rounding
 from adaspider_jax.data.conversion import loses_digits
 from adaspider_jax.data.hosts import Hosts
 from adaspider_jax.data.source import Batch
+from adaspider_jax.optimizers.autospider.method import autospider
 from adaspider_jax.problem import parameters, regularizers
 from adaspider_jax.problem.finite_sum import FiniteSum, as_source
 from adaspider_jax.problem.layout import Layout
 from adaspider_jax.problem.second_order import stored_per_row
-from adaspider_jax.runtime import cache
+from adaspider_jax.problem.traced_loss import trace_loss
 from adaspider_jax.runtime.budget import Budget
 from adaspider_jax.runtime.executor import Executor
 from adaspider_jax.runtime.stepper import Stepper
@@ -49,17 +51,28 @@ class Precisions:
         rows: tuple[PyTree, Any],
         layout: Layout,
         fixed: PyTree,
-        method: tuple[optax.GradientTransformation, int, np.ndarray],
+        method: tuple[optax.GradientTransformation | None, int, np.ndarray],
     ) -> None:
         """`rows` is the data and the weights, and `method` the arguments of a `Stepper`."""
         self._problem, self._rows, self._fixed = problem, rows, fixed
-        self.layout, self._method, self.budget = layout, method, Budget()
+        optimizer, batch_size, seed = method
+        self._method = (autospider() if optimizer is None else optimizer, batch_size, seed)
+        self.layout, self.budget = layout, Budget()
         hosts = Hosts(problem.source.mesh)
         self._rounded_data = any(hosts.share(lambda: loses_digits(rows[0])))
         self._steppers: dict[Executor, Stepper] = {}
         self._exits = contextlib.ExitStack()
         start = parameters.convert(layout.given)
         outline = jax.tree.map(lambda x: _outline(x, jax.typeof(x).dtype), start)
+        # Each leaf costs operations of its own in every program. So where nothing but the
+        # loss can see the structure, the programs take one vector.
+        leaves = jax.tree.leaves(layout.given)
+        self._packs = (
+            optimizer is None
+            and regularizers.ignores_structure(problem.prox)
+            and len(leaves) > 1
+            and len({leaf.dtype for leaf in leaves}) == 1
+        )
         self.narrow, self._trace = self._executor(problem, outline, in_float64=False)
         self.narrow.exact = self.narrow.rounding.arithmetic == _FLOAT64_EPS
         others = (rows[1], fixed, problem.loss.args, layout.start)
@@ -130,10 +143,12 @@ class Precisions:
             if not self.narrow.x64 and (
                 self._rounded_data or source.weighted or not source.converted
             ):
-                problem = problem.replace(source=as_source(*self._rows, source.mesh))
+                problem = problem.replace(
+                    source=as_source(*self._rows, source.mesh, problem.readings)
+                )
             outline = jax.tree.map(lambda x: _outline(x, np.float64), self.layout.given)
             try:
-                with warnings.catch_warnings(action="ignore"):
+                with warnings.catch_warnings(action="ignore"), standard_rules():
                     wide, trace = self._executor(problem, outline, in_float64=True)
             except Exception:  # The loss is the user's, and may insist on its types.
                 return None
@@ -143,7 +158,10 @@ class Precisions:
         self, problem: FiniteSum, outline: PyTree, in_float64: bool
     ) -> tuple[Executor, core.Jaxpr]:
         data, fixed = problem.source.outline().data, parameters.convert(self._fixed)
-        loss, trace = cache.keyed_loss(problem.loss, outline, fixed, data, in_float64)
+        loss, trace = trace_loss(problem.loss, outline, fixed, data, in_float64)
+        if self._packs:
+            dtype = jax.tree.leaves(outline)[0].dtype
+            outline = jax.ShapeDtypeStruct((count_entries(outline),), dtype)
         keyed = problem.replace(loss=loss, prox=regularizers.keyed(problem.prox, outline))
         floats = [x for x in jax.tree.leaves(data) if jnp.issubdtype(x.dtype, jnp.floating)]
         rounding = Rounding(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from adaspider_jax._cache_keys import Keyed
 from adaspider_jax._compat import quick_jit
+from adaspider_jax._programs import Program
 from adaspider_jax._trees import PyTree
 from adaspider_jax.data.source import Batch
 from adaspider_jax.estimators.ledger import Ledger, Safeguarded, find, is_due, spent
@@ -30,17 +31,17 @@ class Iterate(NamedTuple):
     step: jax.Array
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(Program, static=1)
 def start(optimizer: Keyed, params: PyTree) -> Iterate:
     """The first iterate."""
     return Iterate(params, optimizer.value.init(params), jnp.uint32(0))
 
 
-land = jax.jit(regularizers.land)
-regularizer_hvps = jax.jit(regularizers.hvps)
+land = Program(regularizers.land)
+regularizer_hvps = Program(regularizers.hvps)
 
 
-@jax.jit
+@Program
 def regularize(
     prox: PyTree, params: PyTree, stored: PyTree, grad: PyTree
 ) -> tuple[Any, PyTree]:
@@ -60,7 +61,7 @@ def stepper(size: int) -> Any:
 
 @functools.cache
 def _compiled_steps(quickly: bool) -> Any:
-    return (quick_jit if quickly else jax.jit)(take_steps, static_argnums=(0, 1))
+    return Program(take_steps, 2, quick_jit if quickly else jax.jit)
 
 
 def take_steps(

@@ -11,8 +11,8 @@ from adaspider_jax.runtime.result import Record
 def progress_bar(shown: bool | None) -> Iterator[Callable[[Record], None]]:
     """Gives a function that shows a record. `None` shows it only where someone looks."""
     if shown is None:
-        shown = "ipykernel" in sys.modules or sys.stderr.isatty()
-    if not shown:
+        shown = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+    if not shown or sys.stderr is None:  # As under pythonw.
         yield lambda record: None
         return
     from tqdm import tqdm

@@ -52,7 +52,8 @@ class Stepper:
     @in_own_precision
     def outline(self) -> Iterate:
         """The shapes and types of an iterate."""
-        return programs.start.eval_shape(self._optimizer, self.executor.outline)
+        args = self._optimizer, self.executor.outline
+        return programs.start.at(*args).eval_shape(*args)
 
     @in_own_precision
     def start(self, x: np.ndarray) -> Iterate:
@@ -101,9 +102,8 @@ class Stepper:
             # The first call meets any error again.
             thread.submit(with_these_settings(executor.lower_gradient().compile))
             method = (self._optimizer, self._batch_size)
-            self._take_steps.lower(
-                *method, executor.problem, iterate, full, self._seed, True, 1, 1
-            )
+            args = (*method, executor.problem, iterate, full, self._seed, True, 1, 1)
+            self._take_steps.at(*args).lower(*args)
 
     @in_own_precision
     def _call(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from adaspider_jax._control_flow import cond
+from adaspider_jax._promotion import promoting
 from adaspider_jax._trees import PyTree, RunningSum, wide_zeros
 from adaspider_jax.data.sampling import seed_words
 from adaspider_jax.data.source import Batch
@@ -39,6 +40,7 @@ class _Progress(NamedTuple):
     step: jax.Array
 
 
+@promoting
 def run_epoch(
     optimizer: optax.GradientTransformation,
     problem: FiniteSum,

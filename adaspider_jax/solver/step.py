@@ -64,7 +64,7 @@ def take_step(
             "This optimizer never applies the problem's prox, so it would solve another "
             "problem. Use the default optimizer, or a named one such as asj.adaspider()."
         )
-    oracle = dataclasses.replace(oracle, exact=exact, from_runner=True)
+    oracle = dataclasses.replace(oracle, exact=exact)
     updates, state = optax.with_extra_args_support(optimizer).update(
         oracle.grad, state, oracle.params, oracle=oracle, value=oracle.value
     )

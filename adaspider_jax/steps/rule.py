@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from adaspider_jax._promotion import promoting
 from adaspider_jax._trees import PyTree, as_arrays, ratio, widen
 from adaspider_jax.estimators.contract import require_params
 from adaspider_jax.problem import regularizers
@@ -94,7 +95,7 @@ def scale_by(rule: StepRule) -> optax.GradientTransformationExtraArgs:
         scaled = jax.tree.map(jnp.multiply, jax.tree.broadcast(size, updates), updates)
         return optax.tree.cast_like(scaled, as_arrays(updates)), state
 
-    return optax.GradientTransformationExtraArgs(rule.init, update)
+    return optax.GradientTransformationExtraArgs(promoting(rule.init), promoting(update))
 
 
 def descend_by(rule: StepRule) -> optax.GradientTransformationExtraArgs:
@@ -119,5 +120,5 @@ def descend_by(rule: StepRule) -> optax.GradientTransformationExtraArgs:
         return optax.tree.cast_like(descent.move, as_arrays(updates)), state
 
     return optax.GradientTransformationExtraArgs(
-        lambda params: Proximal(rule.init(params)), update
+        promoting(lambda params: Proximal(rule.init(params))), promoting(update)
     )

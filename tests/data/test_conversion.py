@@ -50,7 +50,7 @@ def fit(data, loss=logistic):
         pytest.param((np.ma.array(X), Y), id="nothing masked"),
         pytest.param((X.tolist(), Y.tolist()), id="lists"),
         pytest.param(([tuple(row) for row in X], list(Y)), id="lists of NumPy scalars"),
-        pytest.param((frame(), pd.Series(Y)), id="frame"),
+        pytest.param((frame(), pd.Series(Y, frame().index)), id="frame"),
         pytest.param((frame(a=float, b=int, c=bool), Y), id="mixed"),
         pytest.param((frame(a="Float64", b="Int64", c="boolean"), Y), id="nullable"),
         pytest.param((frame(c=pd.SparseDtype(float, 0)), Y), id="sparse column"),
@@ -109,7 +109,7 @@ def test_a_list_of_arrays_is_a_pytree_and_a_list_of_lists_is_one_array():
 def test_integer_columns_stay_exact_and_can_index():
     ids = pd.DataFrame({"user": np.uint32([2**24 + 1, 0]), "item": np.int8([-1, 1])})
     assert asj.FiniteSum(logistic, ids).source.data.tolist() == [[2**24 + 1, -1], [0, 1]]
-    problem = asj.FiniteSum(lambda w, row: w[row[1]], ids)
+    problem = asj.FiniteSum(lambda w, row: w[row[1] % 3], ids)
     assert problem.value(jnp.array([1.0, 2.0, 4.0])) == 3
 
 

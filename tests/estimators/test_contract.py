@@ -40,14 +40,19 @@ def test_a_users_own_step_raises_where_it_sees_the_values(name):
         walk(MISTAKES[name], tree_problem(), tree())
 
 
-@pytest.mark.parametrize("name", ["scaling first", "MultiSteps"])
-def test_a_users_own_step_gives_nan_under_jit(name):
+@pytest.mark.parametrize("name", EVERY_MISTAKE)
+def test_a_users_jitted_step_raises_while_it_is_traced(name):
     optimizer = EVERY_MISTAKE[name]
-    step = jax.jit(functools.partial(stepping.step, optimizer))
-    carry = (tree(), optimizer.init(tree()))
-    for index in range(2):
-        carry = step(tree_problem(), *carry, 0, index)
-    assert np.isnan(carry[0]["layer"][0]).all()
+    step = functools.partial(stepping.step, optimizer)
+    with pytest.raises(ValueError, match="after the estimator"):
+        jax.eval_shape(step, tree_problem(), tree(), optimizer.init(tree()), 0, 0)
+
+
+def test_a_jitted_update_alone_gives_nan_and_no_plausible_step():
+    optimizer, params = MISTAKES["scaling first"], tree()
+    oracle, state = tree_problem().oracle(params, [0, 1, 2]), optimizer.init(params)
+    updates, _ = jax.jit(optimizer.update)(oracle.grad, state, params, oracle=oracle)
+    assert np.isnan(updates["layer"][0]).all()
 
 
 @pytest.mark.parametrize("wrap", [lambda update: update, jax.jit], ids=["eager", "jit"])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import adaspider_jax as asj
+from adaspider_jax.problem.coupling import require_separate_rows
 from tests.compilations import compilations
 from tests.problems import classification, logistic
 
@@ -31,7 +32,7 @@ def normalised(w, batch, eps=1e-5):
 
 def probe(loss, params=ZERO, data=DATA, **options):
     problem = asj.FiniteSum(loss, data, batched=True, **options)
-    problem.loss.require_separate_rows(params)
+    require_separate_rows(problem.loss, problem.source, params)
 
 
 def test_a_batch_loss_has_the_optimum_of_the_loss_for_one_row():

@@ -32,7 +32,7 @@ def test_a_first_call_compiles_each_program_once(committed):
     )
     with compilations() as compiled:
         asj.minimize(logistic, START, data, optimizer=asj.adaspider(), rtol=1e-4)
-    once = ["add_blocks", "empty_sum", "start", "take_steps"]
+    once = ["add_blocks", "start", "take_steps"]
     assert {f"jit({name})" for name in once} >= set(compiled) >= {"jit(take_steps)"}
     assert len(compiled) == len(set(compiled))
 

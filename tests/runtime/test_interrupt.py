@@ -40,7 +40,7 @@ def press_ctrl_c(monkeypatch, program, when):
             signal.raise_signal(signal.SIGINT)
         return output
 
-    call.lower = real.lower
+    call.at = real.at
     if stepping:
         monkeypatch.setattr(programs, "stepper", lambda _: call)
     else:

@@ -1,6 +1,6 @@
 """Decides when a run is saved, and whether a stored one may be resumed."""
 
-import concurrent.futures
+import contextlib
 import dataclasses
 import time
 import warnings
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from adaspider_jax._interrupts import ctrl_c_deferred
 from adaspider_jax._trees import precision, to_host
 from adaspider_jax.estimators.ledger import Safeguarded, find
 from adaspider_jax.runtime.checkpoints import formats
@@ -25,9 +26,10 @@ class Saver:
     """
 
     def __init__(
-        self, store: Store, every: float, call: Call, precisions: Precisions
+        self, store: Store, every: float | None, call: Call, precisions: Precisions
     ) -> None:
-        self._store, self._every, self._precisions = store, every, precisions
+        self._store, self._precisions = store, precisions
+        self._every = np.inf if every is None else every
         self._start, self._hosts = call.start, precisions.narrow.hosts
         state = (
             None if call.optimizer is None else precisions.stepper(False).outline().state
@@ -37,8 +39,7 @@ class Saver:
         self._description: dict[str, Any] | None = None
         self._unsaved: tuple[Run, int] | None = None
         self._saved_at: float | None = None
-        # Ctrl-C reaches only the main thread, and so never breaks into a write.
-        self._writer = concurrent.futures.ThreadPoolExecutor(1, "adaspider-save")
+        self._exits = contextlib.ExitStack()
 
     def resume(self) -> Run | None:
         """The stored run if there is one. It must be this call's."""
@@ -84,19 +85,25 @@ class Saver:
             self._save_or_warn()
 
     def __enter__(self) -> "Saver":
+        def reserve() -> None:
+            if self._hosts.index == 0:
+                self._exits.enter_context(self._store.reserved())
+
+        self._hosts.attempt(reserve)
         return self
 
     def __exit__(self, *_: Any) -> None:
-        with self._writer:
+        with self._exits:
             self._save_or_warn()
 
+    @ctrl_c_deferred()
     def _save(self) -> None:
         try:
             if self._unsaved and self._hosts.index == 0:
                 run, checks = self._unsaved
                 run = dataclasses.replace(run, records=run.records[:checks])
                 contents = formats.encode(run, self._start, self._description)
-                self._writer.submit(self._store.write, contents).result()
+                self._store.write(contents)
         except Exception:
             if self._saved_at is None:
                 self._unsaved = None
@@ -109,7 +116,7 @@ class Saver:
     def _save_or_warn(self) -> None:
         try:
             self._save()
-        except (OSError, ValueError) as error:  # TensorStore reports a full disk as either.
+        except (OSError, CheckpointError) as error:
             warnings.warn(
                 f"The run could not be saved to {self._store.directory} ({error}). Earlier "
                 "checkpoints stand.",

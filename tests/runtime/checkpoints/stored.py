@@ -54,10 +54,9 @@ def make(name):
     """Stops the run early, and marks it as the work of other software."""
     with mock.patch.object(identity, "software", return_value=["stored"]):
         fit(name, checkpoint_dir=FOLDER / name, callback=lambda r, _: r.passes > 3)
-    *older, newest = sorted((FOLDER / name).iterdir())
+    *older, _ = sorted((FOLDER / name).iterdir())
     for path in older:
         shutil.rmtree(path)
-    (newest / "commit_success.txt").write_text("")  # Orbax notes the full path there.
 
 
 if __name__ == "__main__":

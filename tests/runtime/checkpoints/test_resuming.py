@@ -52,7 +52,7 @@ def kill_on_sight(pattern, folder, name, delay=0.0):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_sigkill_changes_no_bit(name, tmp_path):
-    kill_on_sight("*-00000[3-9].orbax-checkpoint-tmp*/_METADATA", tmp_path, name)
+    kill_on_sight("*-00000[3-9].unfinished", tmp_path, name)
     if name == "autospider":  # A resumed run is killed in its turn.
         kill_on_sight("*-00001?", tmp_path, name, delay=0.05)
     seen = []

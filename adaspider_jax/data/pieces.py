@@ -1,0 +1,44 @@
+"""A mean over rows that would take too much memory all at once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+
+from adaspider_jax._jaxprs import working_bytes
+from adaspider_jax._trees import PyTree, RunningSum
+
+# The intermediate values of the rows that are worked on together take at most this much.
+WORKING_BYTES = 2**28
+
+
+def in_pieces(mean: Callable[[Any], PyTree], batch: Any) -> PyTree:
+    """`mean(batch)`, a few rows at a time if all at once take too much memory."""
+
+    def rows(start: Any, count: int) -> Any:
+        return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, count), batch)
+
+    shared = jax.jit(lambda batch: mean(batch))  # Each shape is traced only once.
+    whole = shared.trace(batch)
+    length, needed = batch.size, working_bytes(whole.jaxpr)
+    if needed > WORKING_BYTES and length > 1:
+        # What one row needs is mostly shared by all, as the gradient is.
+        least = working_bytes(shared.trace(rows(0, 1)).jaxpr)
+        each = max(1, (needed - least) // (length - 1))
+        length = min(length, max(1, max(WORKING_BYTES, least - each) // each))
+    if length == batch.size:
+        return shared(batch)
+
+    def add(start: Any, count: int, total: RunningSum) -> RunningSum:
+        return total.add(optax.tree.scale(count / batch.size, shared(rows(start, count))))
+
+    pieces, rest = divmod(batch.size, length)
+    total = jax.lax.fori_loop(
+        0,
+        pieces,
+        lambda i, total: add(i * length, length, total),
+        RunningSum.zeros_like(whole.out_info),
+    )
+    total = add(pieces * length, rest, total) if rest else total
+    return jax.tree.map(lambda x, own: x.astype(own.dtype), total.total, whole.out_info)
