@@ -6,7 +6,6 @@ value therefore gives the new answer, and compiles nothing.
 
 import dataclasses
 import functools
-import math
 from collections.abc import Iterator
 from typing import Any, cast
 
@@ -21,6 +20,7 @@ from adaspider_jax._jaxprs import Place
 from adaspider_jax._trees import PyTree
 from adaspider_jax.problem import parameters
 from adaspider_jax.problem.loss import Loss
+from adaspider_jax.problem.packing import Packing
 
 # In other operations an integer is a place or a divisor, which XLA does well to know.
 _INTEGER_OPERATIONS = "add convert_element_type eq ge gt le lt max min mul ne sub"
@@ -109,7 +109,7 @@ class _Replay:
         self, jaxpr: core.Jaxpr, slots: _Slots, free: list[Any], outputs: Any
     ) -> None:
         self._jaxpr, self._slots, self.outputs = jaxpr, slots, outputs
-        self._shapes = [leaf.shape for leaf in free]
+        self._count = len(free)
         # JAX transforms a jitted function once, however many programs call it.
         self.cached = jax.jit(self.__call__)
 
@@ -122,17 +122,20 @@ class _Replay:
             return run(operands)
 
         scalars = {dtype: jax.numpy.unstack(x) for dtype, x in numbers.items()}
-        edits = {at: functools.partial(edit, own) for at, own in self._slots.items()}
-        inputs = self._leaves(params) + jax.tree.leaves((example, held))
+        edits: dict[Place, _jaxprs.Edit] = {
+            at: functools.partial(edit, own) for at, own in self._slots.items()
+        }
+        inputs = jax.tree.leaves(params)
+        if len(inputs) < self._count:
+            inputs, skips = self._packing.unpack(*inputs)
+            edits |= skips
+        inputs += jax.tree.leaves((example, held))
         results = _jaxprs.replay(self._jaxpr, consts, inputs, edits)
         return jax.tree.unflatten(jax.tree.structure(self.outputs), results)
 
-    def _leaves(self, params: PyTree) -> list[Any]:
-        leaves = jax.tree.leaves(params)
-        if len(leaves) == len(self._shapes):
-            return leaves
-        parts = jax.lax.split(leaves[0], [math.prod(shape) for shape in self._shapes])
-        return list(map(jax.lax.reshape, parts, self._shapes))
+    @functools.cached_property
+    def _packing(self) -> Packing:
+        return Packing(self._jaxpr, self._count)
 
 
 def _numbers(jaxpr: Any, outer: Place = ()) -> Iterator[tuple[Place, int, Any]]:
@@ -142,7 +145,9 @@ def _numbers(jaxpr: Any, outer: Place = ()) -> Iterator[tuple[Place, int, Any]]:
         for position, atom in enumerate(equation.invars):
             if isinstance(atom, core.Literal) and _may_vary(name, position, atom):
                 yield place, position, atom
-        if name == "jit" or name in _jaxprs.CONTROL_FLOW:
+        # A call with an edit is inlined, and `integer_sites` knows these by their names.
+        lookup = equation.params.get("name") in ("_one_hot", "_take")
+        if (name == "jit" and not lookup) or name in _jaxprs.CONTROL_FLOW:
             for index, body in enumerate(_jaxprs.bodies(equation)):
                 yield from _numbers(body, (*place, index))
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 import threading
 import tracemalloc
 
@@ -14,7 +15,7 @@ import pytest
 import zarr
 
 import adaspider_jax as asj
-from adaspider_jax.data import stream
+from adaspider_jax.data import stream, table
 from adaspider_jax.data.table import ReadError, Table
 from tests.problems import classification, logistic
 
@@ -282,3 +283,42 @@ def test_compiled_code_is_refused_with_the_remedy():
 def test_a_memmap_with_no_file_is_in_memory(tmp_path):
     problem = asj.FiniteSum(logistic, (memmap(tmp_path, X).astype(np.float32), Y))
     assert problem.sample(START, 0, 8).batch_size == 8
+
+
+def vanish(folder):
+    return zarr_array(folder, X), lambda: shutil.rmtree(folder / "x.zarr", True)
+
+
+def truncate(folder):
+    with h5py.File(folder / "x.h5", "w") as file:
+        file["x"] = X
+    return h5py.File(folder / "x.h5")["x"], lambda: os.truncate(folder / "x.h5", 4096)
+
+
+def overwrite(folder):
+    return memmap(folder, X), lambda: np.load(folder / "x.npy", "r+")[-1].fill(0)
+
+
+@pytest.mark.parametrize("fate", [vanish, truncate, overwrite])
+def test_a_store_that_changes_ends_the_run_as_a_read_error_does(fate, tmp_path):
+    stored, change = fate(tmp_path)
+    with pytest.warns(asj.ConvergenceWarning, match="differ from their first reading"):
+        result = fit((stored, Y), callback=lambda *_: change())
+    assert result.status is asj.Status.STOPPED
+    assert result.loss == pytest.approx(np.log(2))
+
+
+def test_a_mesh_holds_its_own_copy_of_a_memmap(tmp_path):
+    stored = memmap(tmp_path, np.ones((64, 16), np.float32))
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ("rows",))
+    problem = asj.FiniteSum(lambda w, x: w * x.sum(), stored, mesh=mesh)
+    np.load(tmp_path / "x.npy", "r+").fill(0)
+    assert problem.value(1.0) == 16
+
+
+def test_chunks_of_whole_columns_are_read_in_parts(monkeypatch):
+    monkeypatch.setattr(table, "_LARGEST_GRAIN_BYTES", 1024 * 20)
+    columns = Sliced(X)
+    columns.chunks = (N, 1)
+    assert fit((columns, Y)).converged
+    assert max(length for length, _ in columns.reads) <= 1024

@@ -1,17 +1,23 @@
 """A second call compiles nothing, unless what its functions compute has changed."""
 
+import dataclasses
 import functools
+import gc
 import types
+import weakref
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.flatten_util import ravel_pytree
 
 import adaspider_jax as asj
+from adaspider_jax import _programs
+from adaspider_jax.problem.traced_loss import trace_loss
 from tests.compilations import compilations
-from tests.problems import classification, logistic
+from tests.problems import classification, logistic, regression, squares
 
 START = np.zeros(5, np.float32)
 DATA = classification()
@@ -121,3 +127,55 @@ def test_a_changed_global_inside_a_schedule_gives_the_new_steps(kind):
     for table[:] in (0.1, 0.2):
         result = one_epoch(lambda x, a: (x - a) ** 2 / 2, 1.0, ROWS)
         assert result.params == pytest.approx((1 - table[0]) ** 3, rel=1e-6)
+
+
+@pytest.mark.parametrize("kind", [float, int, lambda x: np.full(5, x, float)])
+def test_a_closure_over_a_new_number_compiles_nothing_and_gives_the_new_answer(kind):
+    def run(target):
+        return asj.minimize(lambda x, a: jnp.sum((x - a - target) ** 2), START, DATA[1])
+
+    run(kind(7))
+    with compilations() as compiled:
+        for target in (8, -5):
+            found = run(kind(target)).params
+            np.testing.assert_allclose(found, DATA[1].mean() + target, rtol=1e-5)
+    assert not compiled
+
+
+def test_a_second_gradient_outside_jit_compiles_nothing():
+    problem = asj.FiniteSum(logistic, classification(3000))
+    first = problem.grad(START)
+    with compilations() as compiled:
+        assert (np.asarray(problem.grad(START + 1)) != np.asarray(first)).all()
+    assert not compiled
+
+
+def test_a_program_that_has_long_been_unused_is_freed():
+    program = _programs.Program(lambda x: x + 1)
+    oldest = weakref.ref(program.at(np.zeros(0)))
+    oldest()(np.zeros(0))
+    for size in range(_programs.MAX_PROGRAMS):
+        program.at(np.zeros(size + 1))
+    gc.collect()
+    assert oldest() is None
+
+
+@pytest.mark.parametrize(
+    "join",
+    [
+        lambda p: jnp.stack(p),
+        lambda p: ravel_pytree(p[::-1])[0][::-1],
+        lambda p: jnp.append(jnp.array(p[:-1]), p[-1] * 1),
+    ],
+    ids=["stack", "in another order", "partly"],
+)
+def test_many_leaves_compile_as_one_vector_does(join):
+    x, y = regression(200, 40)
+    result = asj.minimize(lambda p, e: squares(join(p), e), (0.0,) * 40, (x, y))
+    np.testing.assert_allclose(result.params, np.linalg.lstsq(x, y)[0], atol=1e-5)
+
+    leaves, problem = (np.float32(0),) * 40, asj.FiniteSum(squares, (x, y))
+    loss = dataclasses.replace(problem.loss, function=lambda p, e: squares(join(p), e))
+    traced, _ = trace_loss(loss, leaves, (None,) * 40, (x, y))
+    packed = jax.make_jaxpr(traced.inlined)(np.zeros(40, np.float32), (x[0], y[0]))
+    assert len(packed.eqns) < 30

@@ -282,3 +282,11 @@ def test_an_error_inside_the_loss_says_how_it_was_called(loss):
 def test_minimize_under_jit_points_to_run_epoch():
     with pytest.raises(TypeError, match="Use run_epoch"):
         jax.jit(lambda w: asj.minimize(logistic, w, DATA).params)(START)
+
+
+@pytest.mark.parametrize("progress", [None, True])
+def test_the_bar_is_left_out_where_there_is_no_stderr(monkeypatch, progress):
+    monkeypatch.setattr(sys, "stderr", None)
+    assert asj.minimize(
+        logistic, np.zeros(5), classification(), progress=progress
+    ).converged

@@ -52,7 +52,7 @@ def kill_on_sight(pattern, folder, name, delay=0.0):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_sigkill_changes_no_bit(name, tmp_path):
-    kill_on_sight("*-00000[3-9].unfinished", tmp_path, name)
+    kill_on_sight("*-00000[3-9]*", tmp_path, name)
     if name == "autospider":  # A resumed run is killed in its turn.
         kill_on_sight("*-00001?", tmp_path, name, delay=0.05)
     seen = []
@@ -221,3 +221,50 @@ def test_two_runs_do_not_share_a_directory(tmp_path):
     contents = first.read()
     with pytest.raises(CheckpointError, match="Another run"):
         second.write(contents)
+
+
+@pytest.mark.parametrize("name", ["lr[0.1]/run", "a\\b", "*?"])
+def test_any_name_of_a_directory_resumes(name, tmp_path):
+    seen, folder = [], tmp_path / name
+    fit(checkpoint_dir=folder, callback=lambda record, _: record.passes > 2)
+    assert fit(checkpoint_dir=folder, callback=lambda r, _: seen.append(r)).converged
+    assert seen[0].passes > 2
+
+
+def test_the_first_save_is_read_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(np, "savez", lambda file, real=np.savez, **_: real(file))
+    with pytest.raises(OSError, match="does not hold what was written"):
+        fit(checkpoint_dir=tmp_path)
+    assert not os.listdir(tmp_path)
+
+
+def test_a_second_run_is_refused_at_once_and_the_first_goes_on(tmp_path):
+    def intrude(*_):
+        with pytest.raises(CheckpointError, match="Another run is saving"):
+            fit(checkpoint_dir=tmp_path)
+
+    first = fit(checkpoint_dir=tmp_path, callback=intrude)
+    assert_same_bits(fit(checkpoint_dir=tmp_path), first)
+
+
+@pytest.mark.parametrize("save", [1, 2, 3])
+def test_ctrl_c_during_a_save_loses_nothing(save, tmp_path, monkeypatch):
+    saves = []
+
+    def press(handle):
+        saves.append(handle)
+        if len(saves) >= save:
+            signal.raise_signal(signal.SIGINT)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", press)
+        result = fit(checkpoint_dir=tmp_path, checkpoint_seconds=0)
+    signal.signal(signal.SIGINT, previous)
+    assert result.status is asj.Status.STOPPED
+    assert_same_bits(fit(checkpoint_dir=tmp_path), fit())
+
+
+def test_without_an_interval_only_the_start_and_the_end_are_saved(tmp_path):
+    assert fit(checkpoint_dir=tmp_path, checkpoint_seconds=None).converged
+    assert sorted(os.listdir(tmp_path)) == ["adaspider-000001", "adaspider-000002"]
