@@ -24,8 +24,9 @@ from adaspider_jax.problem.oracle import Oracle
 from adaspider_jax.runtime.checkpoints.store import CheckpointError
 from adaspider_jax.runtime.minimize import minimize
 from adaspider_jax.runtime.plotting import plot
-from adaspider_jax.runtime.result import ConvergenceWarning, History, Record, Result, Status
+from adaspider_jax.runtime.result import ConvergenceWarning, History, Record, Result
 from adaspider_jax.solver.epoch import EpochInfo, run_epoch
+from adaspider_jax.solver.status import Status
 from adaspider_jax.steps.adaspider import scale_by_adaspider
 from adaspider_jax.steps.rule import StepRule, descend_by, scale_by
 

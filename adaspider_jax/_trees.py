@@ -22,6 +22,11 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
 
 
+def is_staging() -> bool:
+    """Whether operations are being recorded for a program, as under `jit`, and not run."""
+    return is_traced(jax.device_put(np.int32(0)))
+
+
 def wide_dtype(tree: PyTree) -> np.dtype:
     """The widest type among the leaves, and float32 at least."""
     dtypes = [jnp.result_type(leaf) for leaf in jax.tree.leaves(tree)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from adaspider_jax._control_flow import cond, namespace
+from adaspider_jax._control_flow import namespace, when
 from adaspider_jax._trees import is_traced
 from adaspider_jax.curvature.model import (
     FLOAT64_EPS,
@@ -16,6 +16,8 @@ from adaspider_jax.curvature.model import (
 from adaspider_jax.curvature.objective import Array, Objective, Point
 
 MAX_PARAMETERS = 1024
+# The eigenvectors of this many parameters take 130 MB and some seconds.
+LARGEST_MATRIX = 4096
 
 
 def measure(objective: Objective, point: Point, stride: Array) -> Model:
@@ -27,30 +29,44 @@ def measure(objective: Objective, point: Point, stride: Array) -> Model:
 
     diagonal = abs(xp.diagonal(products))
     damping = _damping(point, _equilibrate(hessian), diagonal)
-    hessian = hessian + xp.diag(damping)
-    units = _equilibrate(hessian)
-    scale = divide(1, units)
-    # A parameter that does nothing stands apart, and is not taken for a soft direction.
-    scaled = xp.nan_to_num(scale[:, None] * hessian * scale) + identity * (units == 0)
-    curvatures, axes = xp.linalg.eigh(scaled)
 
     def multiply(vectors: Array, count: Array) -> Array:
         return objective.hvps(point.x, vectors, count, stride)[0] + damping * vectors
 
+    directions, curvatures, units, refined = diagonalise(
+        hessian + xp.diag(damping), multiply, objective.rounding.arithmetic
+    )
+    slopes = point.mapping @ directions
+    curvatures = curvature_or_stand_in(curvatures, slopes, point, objective.rounding)
+    passes = 2 * share * (1 + refined)
+    return Model(directions, curvatures, units, diagonal, free, share, 0 * share, passes)
+
+
+def diagonalise(
+    matrix: Array, multiply: Callable[[Array, Array], Array], eps: float
+) -> tuple[Array, Array, Array, Array]:
+    """Directions that are conjugate in a symmetric matrix, and its curvature along each.
+
+    `multiply(vectors, count)` gives its products with the first `count` rows, to a
+    precision of `eps`. The further results are the units in which the directions have
+    length 1, and whether there was a call of `multiply`.
+    """
+    xp, units = namespace(matrix), _equilibrate(matrix)
+    scale = divide(1, units)
+    # A parameter that does nothing stands apart, and is not taken for a soft direction.
+    scaled = xp.nan_to_num(scale[:, None] * matrix * scale) + xp.diag(units == 0)
+    curvatures, axes = xp.linalg.eigh(scaled)
     order = xp.argsort(abs(curvatures))
     curvatures, directions = curvatures[order], scale[:, None] * axes[:, order]
 
     # Below this, an eigenvalue has less than a third of its digits left.
-    soft = abs(curvatures) <= objective.rounding.arithmetic ** (2 / 3) * abs(curvatures[-1])
-    directions, curvatures = cond(
+    soft = abs(curvatures) <= eps ** (2 / 3) * abs(curvatures[-1])
+    directions, curvatures = when(
         soft.any(),
         lambda: _refine(multiply, directions, curvatures, soft),
-        lambda: (directions, curvatures),
+        (directions, curvatures),
     )
-    slopes = point.mapping @ directions
-    curvatures = curvature_or_stand_in(curvatures, slopes, point, objective.rounding)
-    passes = 2 * share * (1 + soft.any())
-    return Model(directions, curvatures, units, diagonal, free, share, 0 * share, passes)
+    return directions, curvatures, units, soft.any()
 
 
 def _damping(point: Point, units: Array, diagonal: Array) -> Array:

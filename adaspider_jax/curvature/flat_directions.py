@@ -5,7 +5,7 @@ At all three the gradient is tiny. Only at a minimum does the loss rise on both 
 
 from typing import NamedTuple
 
-from adaspider_jax._control_flow import cond, namespace, select
+from adaspider_jax._control_flow import namespace, select, when, while_loop
 from adaspider_jax.curvature.criteria import GAP
 from adaspider_jax.curvature.model import Model, divide
 from adaspider_jax.curvature.objective import Array, Objective, Point
@@ -70,7 +70,16 @@ def probe(
     way = xp.where(flat, xp.where(vanished, x, uneven), way).astype(x.dtype)
 
     def look() -> Flatness:
-        behind, ahead = (visit(objective, model, point, w, 0.0) for w in (-way, way))
+        # A loop compiles the pass once.
+        _, behind, ahead = while_loop(
+            lambda sides: sides[0] <= 1,
+            lambda sides: (
+                sides[0] + 2,
+                sides[2],
+                visit(objective, model, point, sides[0] * way, 0.0),
+            ),
+            (-xp.ones((), x.dtype), point, point),
+        )
         back, forth = (
             xp.where(p.finite, p.loss - point.loss, xp.inf) for p in (behind, ahead)
         )
@@ -84,4 +93,4 @@ def probe(
         )
 
     neither = Flatness(xp.asarray(False), xp.zeros_like(lost), point, xp.asarray(0))
-    return cond(flat | (long | lost).any(), look, lambda: neither)
+    return when(flat | (long | lost).any(), look, neither)

@@ -6,8 +6,6 @@ from adaspider_jax._control_flow import namespace
 from adaspider_jax.curvature.objective import Array, Point, Rounding
 
 FLOAT64_EPS = 2.0**-52
-# A little beyond this power of two, a square overflows in float64.
-HUGE = 500
 # A model that promises this many times the loss itself says little of the way there.
 WILD = 100
 
@@ -18,6 +16,11 @@ def divide(numerator: Array, denominator: Array) -> Array:
     return xp.where(
         denominator == 0, 0, numerator / xp.where(denominator == 0, 1, denominator)
     )
+
+
+def huge(like: Array) -> int:
+    """A little beyond this power of two, a square overflows in the type of `like`."""
+    return namespace(like).finfo(like.dtype).maxexp * 125 // 256
 
 
 def null_curvature(rounding: Rounding) -> float:

@@ -4,7 +4,7 @@ import enum
 from typing import NamedTuple
 
 from adaspider_jax._control_flow import namespace
-from adaspider_jax.curvature.objective import Array
+from adaspider_jax.curvature.objective import Array, Point
 
 
 class Finding(enum.IntEnum):
@@ -77,6 +77,14 @@ class Report(NamedTuple):
     runaway: Array
     passes: Array
     memory: Memory
+
+    @classmethod
+    def blank(cls, point: Point, stride: int) -> "Report":
+        """The report before any test, in a run that starts at `point`."""
+        xp = namespace(point.x)
+        no, zero = xp.asarray(False), xp.zeros_like(point.loss)
+        nowhere, memory = xp.zeros_like(point.free), Memory.start(point.x, stride)
+        return cls(xp.asarray(Finding.GAIN), no, no, no, zero, zero, nowhere, zero, memory)
 
     def with_finding(self, finding: Array, moved: Array = False) -> "Report":
         """With another finding, and perhaps a further move."""

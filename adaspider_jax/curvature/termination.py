@@ -10,12 +10,10 @@ A sequence of tests is therefore a trust-region Newton method. A point is an opt
 4. the score is small (`criteria`).
 """
 
-import functools
-
-from adaspider_jax._control_flow import cond, namespace, select, while_loop
+from adaspider_jax._control_flow import namespace, select, when, while_loop
 from adaspider_jax.curvature import criteria, dense, flat_directions, krylov, trust_region
 from adaspider_jax.curvature.criteria import DISTANCE, GAP
-from adaspider_jax.curvature.model import HUGE, Model, divide, norm, size_of_loss
+from adaspider_jax.curvature.model import Model, divide, huge, norm, size_of_loss
 from adaspider_jax.curvature.objective import Array, Objective, Point
 from adaspider_jax.curvature.report import Finding, Memory, Report
 from adaspider_jax.curvature.trust_region import Search, Trial
@@ -83,19 +81,18 @@ class _Test:
         xp, model, memory = self.xp, self.model, self.memory
         weights = trust_region.shape(model, self.origin, memory.weights)
         least = xp.minimum(self.least, self.decrement / 100)
-        nothing = Trial(self.origin, 0 * model.curvatures, *[0 * least] * 3)
-        trial, radius = cond(
-            (self.decrement == 0) | self.is_at_floor(),
-            lambda: (nothing, memory.radius),
+        trial, radius = when(
+            ~((self.decrement == 0) | self.is_at_floor()),
             lambda: Search(self.objective, model, self.origin).descend(
                 weights, memory.radius, least, self.size, ~self.near
             ),
+            (Trial.none(self.origin, model), memory.radius),
         )
         moved = trial.accepted & (trial.gain < xp.inf)
-        end, chords = cond(
+        end, chords = when(
             moved & self.complete,
             lambda: self.reuse_model(trial.point),
-            lambda: (select(moved, trial.point, self.origin), 0 * least),
+            (select(moved, trial.point, self.origin), 0 * least),
         )
 
         # A sample that misleads, or that shows a doubt, gives way to more rows.
@@ -113,29 +110,32 @@ class _Test:
             passes=model.passes + trial.passes + chords,
             memory=Memory(radius, weights, model.units, stride),
         )
-        return cond(
-            self.near & (report.finding != Finding.UNBOUNDED) & (self.tolerance is None),
+        if self.tolerance is not None:
+            return end, report
+        return when(
+            self.near & (report.finding != Finding.UNBOUNDED),
             lambda: self.unless_saddle(end, report),
-            lambda: (end, report),
+            (end, report),
         )
 
     def unless_saddle(self, point: Point, report: Report) -> tuple[Point, Report]:
         """Judges a point that is nearly stationary."""
-
-        def no_way_down(report: Report) -> tuple[Point, Report]:
-            judge = functools.partial(self.unless_flat, point, report)
-            return cond(self.is_small(point), judge, lambda: (point, report))
-
-        def look_down() -> tuple[Point, Report]:
-            down = Search(self.objective, self.model, point).escape(self.least)
-            looked, finite = report.costing(down.passes), down.point.finite
-            saddle = (
-                select(finite, down.point, point),
-                looked.with_finding(Finding.SADDLE, finite),
-            )
-            return cond(down.gain > self.least, lambda: saddle, lambda: no_way_down(looked))
-
-        return cond(self.model.convex, lambda: no_way_down(report), look_down)
+        down = when(
+            ~self.model.convex,
+            lambda: Search(self.objective, self.model, point).escape(self.least),
+            Trial.none(point, self.model),
+        )
+        report, finite = report.costing(down.passes), down.point.finite
+        saddle = (
+            select(finite, down.point, point),
+            report.with_finding(Finding.SADDLE, finite),
+        )
+        escaped = down.gain > self.least
+        return when(
+            ~escaped & self.is_small(point),
+            lambda: self.unless_flat(point, report),
+            select(escaped, saddle, (point, report)),
+        )
 
     def unless_flat(self, point: Point, report: Report) -> tuple[Point, Report]:
         """Judges a point with a small decrement, and no way down."""
@@ -143,10 +143,10 @@ class _Test:
         flat = flat_directions.probe(objective, self.model, point, self.first_loss, zero)
         report = report.costing(flat.passes)._replace(runaway=flat.runaway)
         plateau = report.with_finding(Finding.PLATEAU, flat.lowest.loss < point.loss)
-        judged = cond(
-            flat.plateau | flat.runaway.any(),
-            lambda: report.with_finding(Finding.RUNAWAY),
+        judged = when(
+            ~(flat.plateau | flat.runaway.any()),
             lambda: self.by_score(point, report, zero),
+            report.with_finding(Finding.RUNAWAY),
         )
         return select(flat.plateau, (flat.lowest, plateau), (point, judged))
 
@@ -176,7 +176,7 @@ class _Test:
         little = trial.gain < xp.minimum(self.decrement, abs(self.origin.loss)) / 100
         crawling = little & (model.linear | (short & model.convex))
         # A curvature that is about to overflow, as a variance shrinks to zero, has no end.
-        sharp = xp.log2(model.diagonal.max() / self.size) > HUGE
+        sharp = xp.log2(model.diagonal.max() / self.size) > huge(x)
         return xp.select(
             [
                 (trial.gain == xp.inf) | (sharp & trial.accepted),

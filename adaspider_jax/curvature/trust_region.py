@@ -5,10 +5,10 @@ Section and algorithm numbers are those of Nocedal and Wright's Numerical Optimi
 
 from typing import NamedTuple
 
-from adaspider_jax._control_flow import cond, namespace, select, while_loop
+from adaspider_jax._control_flow import namespace, select, when, while_loop
 from adaspider_jax.curvature import active_set
 from adaspider_jax.curvature.criteria import GAP
-from adaspider_jax.curvature.model import HUGE, WILD, Model, divide, norm, size_of_loss
+from adaspider_jax.curvature.model import WILD, Model, divide, huge, norm, size_of_loss
 from adaspider_jax.curvature.objective import Array, Objective, Point
 
 # A step is kept if it gains the first part of what was predicted, and doubles the radius
@@ -37,6 +37,12 @@ class Trial(NamedTuple):
     predicted: Array
     gain: Array
     passes: Array
+
+    @classmethod
+    def none(cls, point: Point, model: Model) -> "Trial":
+        """No step from `point`."""
+        xp = namespace(point.x)
+        return cls(point, xp.zeros_like(model.curvatures), *[xp.zeros_like(point.loss)] * 3)
 
     def after(self, earlier: "Trial") -> "Trial":
         """With the passes of an `earlier` trial added."""
@@ -126,24 +132,25 @@ class Search:
         def length(step: Array) -> Array:
             return norm(weighted @ step)
 
-        def within(radius: Array) -> Trial:
-            return self._correct(self.attempt(self._constrain(weighted, radius)), weighted)
-
         def retry(last: Trial) -> Trial:
             # To the minimum of a parabola, within limits (section 3.5).
             slope = -self._slopes @ last.step
             shrink = xp.clip(divide(slope, 2 * (slope - last.gain)), 0.1, 0.5)
             shorter = xp.minimum(shrink * length(last.step), radius)
-            wild = last.predicted > WILD * size
-            return within(
-                xp.where(wild, xp.minimum(shorter, size / norm(self._slopes)), shorter)
-            ).after(last)
+            tame = xp.minimum(shorter, size / norm(self._slopes))
+            shorter = xp.where(last.predicted > WILD * size, tame, shorter)
+            # A convex model is first believed all the way, as in a line search.
+            first = xp.where(model.convex, xp.inf, radius)
+            step = self._constrain(weighted, xp.where(last.passes == 0, first, shorter))
+            return self._correct(self.attempt(step), weighted).after(last)
 
         def is_wanting(trial: Trial) -> Array:
             # Where the model is not convex, a step that it predicts poorly may have left
             # for another basin.
             enough = xp.where(model.convex, POOR, GOOD) * trial.predicted
-            return ~(trial.gain > enough) & (trial.predicted > least)
+            return (trial.passes == 0) | (
+                ~(trial.gain > enough) & (trial.predicted > least)
+            )
 
         # A radius that allows no gain worth having is out of date. Without one, a move of
         # √|f| changes the loss by about its own size.
@@ -151,12 +158,10 @@ class Search:
         radius = xp.where(
             model.convex | (radius < xp.inf), radius, size_of_loss(self.origin) ** 0.5
         )
-        # A convex model is first believed all the way, as in a line search.
-        first = within(xp.where(model.convex, xp.inf, radius))
-        trial = while_loop(is_wanting, retry, first)
+        trial = while_loop(is_wanting, retry, Trial.none(self.origin, model))
         # Away from convexity a long step finds a plateau, unless the loss may have no end.
         bold = far & trial.accepted & (model.convex | (trial.point.loss < 0))
-        trial = cond(bold, lambda: self._extend(trial), lambda: trial)
+        trial = when(bold, lambda: self._extend(trial), trial)
         grown = length(trial.step) * xp.where(trial.gain > GOOD * trial.predicted, 2, 1)
         return trial, xp.where(trial.accepted, grown, xp.inf)
 
@@ -166,23 +171,24 @@ class Search:
         Directions that curve about as much as the most negative are taken together, which
         breaks the symmetry between all factors of a product in one step.
         """
-        curvatures = self.model.curvatures
-        way = self._xp.maximum(curvatures / curvatures.min(), 0) ** 8
+        xp, curvatures = self._xp, self.model.curvatures
+        way = xp.maximum(curvatures / curvatures.min(), 0) ** 8
         way = way / (-(curvatures * way) @ way / 2) ** 0.5
 
-        def try_both(predicted: Array) -> Trial:
-            ahead = self.attempt(predicted**0.5 * way)
-            trial = cond(
-                ahead.gain > least,
-                lambda: ahead,
-                lambda: self.attempt(-ahead.step).after(ahead),
-            )
-            return trial._replace(predicted=predicted)
+        def try_next(last: Trial) -> Trial:
+            """Forwards, then backwards, and then both again at a tenth of the length."""
+            back = last.passes % 2 == 1
+            predicted = xp.where(back, last.predicted, last.predicted / 100)
+            trial = self.attempt(xp.where(back, -1, 1) * predicted**0.5 * way)
+            return trial._replace(predicted=predicted).after(last)
 
+        def goes_on(last: Trial) -> Array:
+            untried = (last.passes == 0) | (last.passes % 2 == 1)
+            return ~(last.gain > least) & (untried | (last.predicted > 100 * least))
+
+        first = Trial.none(self.origin, self.model)
         return while_loop(
-            lambda t: (t.gain <= least) & (t.predicted > 100 * least),
-            lambda t: try_both(t.predicted / 100).after(t),
-            try_both(size_of_loss(self.origin) / 10),
+            goes_on, try_next, first._replace(predicted=10 * size_of_loss(self.origin))
         )
 
     def _damped(self, metric: Array, damping: Array, slopes: Array) -> Array:
@@ -216,9 +222,7 @@ class Search:
         part = self._xp.where(
             is_long(start), divide(radius, norm(weighted @ self.newton)), 1
         )
-        return cond(
-            is_long(start) & ~self._stopped.any(), shorten, lambda: part * self.newton
-        )
+        return when(is_long(start) & ~self._stopped.any(), shorten, part * self.newton)
 
     def _correct(self, trial: Trial, weighted: Array) -> Trial:
         """Bends a disappointing step back to the floor of a curved valley.
@@ -249,7 +253,7 @@ class Search:
 
             slight = norm(weighted @ change) < length / 2
             hopeful = slight & (-error @ change > shortfall / 2)
-            return cond(hopeful, take, lambda: (last, hopeful))
+            return when(hopeful, take, (last, hopeful))
 
         start = trial, self._measurable & is_wanting(trial)
         return while_loop(lambda carry: carry[1], bend, start)[0]
@@ -270,7 +274,9 @@ class Search:
             gain = self.origin.loss - point.loss
             gain = xp.where(point.finite | (gain == xp.inf), gain, -xp.inf)
             # Down a bounded tail, all further steps together gain a few times the first.
-            endless = ~(xp.log2(abs(point.x).max()) < HUGE) & (best.gain > 8 * trial.gain)
+            endless = ~(xp.log2(abs(point.x).max()) < huge(point.x)) & (
+                best.gain > 8 * trial.gain
+            )
             longer = Trial(
                 point, step, best.predicted, xp.where(endless, xp.inf, gain), best.passes
             )

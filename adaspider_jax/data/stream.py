@@ -12,7 +12,7 @@ import numpy as np
 
 from adaspider_jax._chunks import MAX_COUNT
 from adaspider_jax._threads import ReadAhead
-from adaspider_jax._trees import PyTree, is_traced
+from adaspider_jax._trees import PyTree, is_staging, is_traced
 from adaspider_jax.data import blocks
 from adaspider_jax.data.arrays import Arrays, Padded
 from adaspider_jax.data.hosts import Hosts
@@ -187,7 +187,7 @@ class Stream(DataSource):
 
     def compiled_mean(self, block_mean: BlockMean) -> PyTree:
         """`mean`, a part at a time."""
-        if is_traced(jax.numpy.zeros(())):
+        if is_staging():
             raise TypeError(_NOT_COMPILED)
         with Summation(self, Hosts()) as summation:
             return summation.of(block_mean)

@@ -12,19 +12,19 @@ from jax.tree_util import Partial
 
 from adaspider_jax._chunks import ChunkSize, chunk_size_of
 from adaspider_jax._trees import PyTree, RunningSum, to_host, wide_dtype
-from adaspider_jax.curvature.model import HUGE
+from adaspider_jax.curvature.model import huge
 from adaspider_jax.curvature.objective import Objective, Point, Rounding
 from adaspider_jax.data import summation
 from adaspider_jax.data.blocks import block_size, count_blocks
 from adaspider_jax.data.hosts import Hosts
 from adaspider_jax.data.source import Batch
 from adaspider_jax.problem import regularizers, second_order
-from adaspider_jax.problem.finite_sum import FiniteSum
 from adaspider_jax.problem.layout import Layout, unflatten
 from adaspider_jax.problem.loss import Evaluation, Loss
 from adaspider_jax.problem.traced_loss import TracedLoss
 from adaspider_jax.runtime import placement, programs
 from adaspider_jax.runtime.budget import Budget
+from adaspider_jax.solver.prepared import Prepared
 
 
 def in_own_precision(method: Callable[..., Any]) -> Any:
@@ -48,13 +48,9 @@ class Executor(Objective):
     """
 
     def __init__(
-        self,
-        problem: FiniteSum,
-        outline: PyTree,
-        layout: Layout,
-        rounding: Rounding,
-        budget: Budget,
+        self, prepared: Prepared, layout: Layout, rounding: Rounding, budget: Budget
     ) -> None:
+        problem, outline = prepared.problem, prepared.outline
         self.outline, self.layout, self.rounding = outline, layout, rounding
         self.x64, self.size, self.exact = jax.enable_x64.value, problem.size, True
         self._mesh, self._budget = problem.source.mesh, budget
@@ -248,7 +244,7 @@ class Executor(Objective):
 
 def _is_usable(products: np.ndarray, exact: bool) -> bool:
     """A huge difference has not mended an overflow, but hidden it."""
-    return bool(np.abs(products).max() < (np.inf if exact else 2.0**HUGE))
+    return bool(np.abs(products).max() < (np.inf if exact else 2.0 ** huge(products)))
 
 
 def _with_weight(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:

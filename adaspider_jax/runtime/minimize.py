@@ -15,12 +15,11 @@ import optax
 from adaspider_jax._arguments import require_positive
 from adaspider_jax._interrupts import on_ctrl_c
 from adaspider_jax._promotion import promoting, users_rules
-from adaspider_jax._trees import PyTree, host_norm, is_traced, to_host
+from adaspider_jax._trees import PyTree, host_norm, is_staging, is_traced, to_host
 from adaspider_jax.curvature.objective import Point
 from adaspider_jax.data.conversion import NeedsMoreBitsError
 from adaspider_jax.data.sampling import seed_words
 from adaspider_jax.data.sharded import mesh_of, off_mesh, with_auto_axes
-from adaspider_jax.estimators.ledger import Safeguarded, SecondOrder, find
 from adaspider_jax.problem import parameters
 from adaspider_jax.problem.coupling import require_separate_rows
 from adaspider_jax.problem.finite_sum import FiniteSum
@@ -30,19 +29,18 @@ from adaspider_jax.runtime.checkpoints.identity import Call, hash_arrays
 from adaspider_jax.runtime.checkpoints.saver import Saver
 from adaspider_jax.runtime.checkpoints.store import Store
 from adaspider_jax.runtime.driver import Driver
+from adaspider_jax.runtime.ongoing import Ongoing
 from adaspider_jax.runtime.precisions import Precisions
 from adaspider_jax.runtime.progress import progress_bar
-from adaspider_jax.runtime.result import ConvergenceWarning, History, Record, Result, Status
-from adaspider_jax.runtime.run import Run
+from adaspider_jax.runtime.result import ConvergenceWarning, History, Record, Result
 from adaspider_jax.runtime.verdicts import Verdict
-from adaspider_jax.solver.schedule import CHEAP, Policy
+from adaspider_jax.solver.run import DEFAULT_MAX_PASSES, Rules
+from adaspider_jax.solver.schedule import Policy
 from adaspider_jax.solver.step import choose_batch_size, require_optimizer
 
-DEFAULT_MAX_PASSES = 1000
-_CHAIN_ADVICE = (
-    " The default optimizer needs no step size. Weight decay or freezing inside a chain "
-    "keeps the gradient from vanishing: put penalties in the loss, and freeze with "
-    "trainable=."
+_TRACED = (
+    "minimize compiles its own work, and cannot run under jit, vmap or grad. Use asj.solve "
+    "there, which takes the same problem."
 )
 
 
@@ -120,11 +118,8 @@ def minimize(
         (True, 3.0)
     """
     began = time.perf_counter()
-    if is_traced((params, data, args, weights, seed)):
-        raise TypeError(
-            "minimize compiles its own work, and cannot run under jit, vmap or grad. "
-            "Use run_epoch there."
-        )
+    if is_staging() or is_traced((params, data, args, weights, prox, seed)):
+        raise TypeError(_TRACED)
     require_positive("rtol", rtol, or_zero=True)
     require_positive("atol", atol, or_zero=True)
     require_positive("max_passes", max_passes, or_zero=True)
@@ -164,8 +159,11 @@ def minimize(
                 problem, (free, fixed), batch_size, precisions = prepare()
             except (TypeError, ValueError, IndexError) as error:
                 raise refusal from error
+        if is_traced(precisions.narrow.problem.loss):  # It closes over such a value.
+            raise TypeError(_TRACED)
         hosts = stack.enter_context(precisions).narrow.hosts
-        policy = _policy(optimizer, precisions, final=rtol is None and atol is None)
+        state = None if optimizer is None else precisions.stepper(False).outline().state
+        policy = Policy.of(state, final=rtol is None and atol is None)
         hosts.require_same(
             lambda: {
                 "params": hash_arrays((free, fixed)),
@@ -182,7 +180,7 @@ def minimize(
             narrow.problem.loss, narrow.params(layout.start), problem.source
         )
 
-        run, mark = None, lambda run: None
+        resumed, mark = None, lambda state: None
         if store:
             call = Call(
                 precisions.narrow.problem,
@@ -195,47 +193,36 @@ def minimize(
                 seed,
             )
             saver = stack.enter_context(Saver(store, checkpoint_seconds, call, precisions))
-            run, mark = saver.resume(), saver.mark
-            began -= run.records[-1].seconds if run else 0
+            resumed, mark = saver.resume(), saver.mark
+            began -= resumed.records[-1].seconds if resumed else 0
         show = stack.enter_context(progress_bar(False if hosts.index else progress))
+
+        errors: Any = np.geterr()
 
         def whole(x: np.ndarray) -> PyTree:
             return parameters.merge(layout.as_given(x), frozen)
 
         def observe(record: Record, point: Point) -> bool:
             show(record)
-            with jax.enable_x64(x64), users_rules():
+            with jax.enable_x64(x64), users_rules(), np.errstate(**errors):
                 return bool(callback and callback(record, whole(point.x)))
 
         limits = float(rtol or 0), float(atol or 0), budget
-        driver = Driver(precisions, policy, *limits, observe, mark, began, run)
+        rules = Rules(policy, precisions.costs, *limits, narrow.rounding.arithmetic)
+        driver = Driver(precisions, rules, observe, mark, began, resumed)
         verdict, point = driver.drive()
         # The run has ended, and another Ctrl-C could only lose its result.
         with on_ctrl_c(lambda: None):
             stack.close()
 
     if verdict.warns:
-        if not policy.leads and verdict.status not in (Status.STOPPED, Status.CONVERGED):
-            verdict = verdict._replace(message=verdict.message + _CHAIN_ADVICE)
         warnings.warn(verdict.message, ConvergenceWarning, stacklevel=3)
     passes = precisions.budget.spent / problem.size
-    return _result(driver.run, verdict, point, passes, layout.start, whole)
-
-
-def _policy(
-    optimizer: optax.GradientTransformation | None, precisions: Precisions, final: bool
-) -> Policy:
-    """By default, Newton's method where the Hessian is cheap, and autospider elsewhere."""
-    if optimizer is None:
-        return Policy(True, CHEAP, final)
-    state = precisions.stepper(False).outline().state
-    if find(SecondOrder, state):
-        return Policy(True, math.inf, final)
-    return Policy(bool(find(Safeguarded, state)), 0.0, final)
+    return _result(driver.state, verdict, point, passes, layout.start, whole)
 
 
 def _result(
-    run: Run | None,
+    state: Ongoing | None,
     verdict: Verdict,
     point: Point | None,
     passes: float,
@@ -244,11 +231,12 @@ def _result(
 ) -> Result:
     """`point` is `None` if Ctrl-C came before the start had been checked."""
     history = History(*np.empty((4, 0)))
-    if run:
-        history = History(*jax.tree.map(lambda *xs: np.array(xs), *run.records))
-    last = run.checked.x if run else start
-    if run and run.iterate and run.moved:
-        last = to_host(run.iterate.params)
+    last = start
+    if state:
+        history = History(*jax.tree.map(lambda *xs: np.array(xs), *state.records))
+        last = state.run.checked.x
+        if state.iterate and state.moved:
+            last = to_host(state.iterate.params)
     return Result(
         params=whole(point.x if point else last),
         status=verdict.status,

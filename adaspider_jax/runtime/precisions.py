@@ -10,29 +10,26 @@ import warnings
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.extend import core
 
 from adaspider_jax._jaxprs import nodes
 from adaspider_jax._promotion import standard_rules
-from adaspider_jax._trees import PyTree, count_entries, precision
+from adaspider_jax._trees import PyTree, count_entries
+from adaspider_jax.curvature.model import FLOAT64_EPS
 from adaspider_jax.curvature.objective import Point, Rounding
 from adaspider_jax.data.conversion import loses_digits
 from adaspider_jax.data.hosts import Hosts
-from adaspider_jax.data.source import Batch
 from adaspider_jax.optimizers.autospider.method import autospider
-from adaspider_jax.problem import parameters, regularizers
+from adaspider_jax.problem import parameters
 from adaspider_jax.problem.finite_sum import FiniteSum, as_source
 from adaspider_jax.problem.layout import Layout
-from adaspider_jax.problem.second_order import stored_per_row
-from adaspider_jax.problem.traced_loss import trace_loss
 from adaspider_jax.runtime.budget import Budget
 from adaspider_jax.runtime.executor import Executor
 from adaspider_jax.runtime.stepper import Stepper
+from adaspider_jax.solver.prepared import Prepared, may_pack
 
-_FLOAT64_EPS = float(np.finfo(np.float64).eps)
 # Up to so many rows times parameters, a second set of programs costs more than float64.
 _SMALL = 2**20
 
@@ -42,6 +39,7 @@ class Precisions:
 
     Attributes:
         narrow: The executor in the types that JAX gives the user's arrays.
+        costs: What a test costs.
         rounded: Whether those types lose digits of what the user gave.
     """
 
@@ -64,17 +62,10 @@ class Precisions:
         self._exits = contextlib.ExitStack()
         start = parameters.convert(layout.given)
         outline = jax.tree.map(lambda x: _outline(x, jax.typeof(x).dtype), start)
-        # Each leaf costs operations of its own in every program. So where nothing but the
-        # loss can see the structure, the programs take one vector.
-        leaves = jax.tree.leaves(layout.given)
-        self._packs = (
-            optimizer is None
-            and regularizers.ignores_structure(problem.prox)
-            and len(leaves) > 1
-            and len({leaf.dtype for leaf in leaves}) == 1
-        )
-        self.narrow, self._trace = self._executor(problem, outline, in_float64=False)
-        self.narrow.exact = self.narrow.rounding.arithmetic == _FLOAT64_EPS
+        self._packs = optimizer is None and may_pack(layout.given)
+        self.narrow, prepared = self._executor(problem, outline, in_float64=False)
+        self._trace, self.costs = prepared.trace, prepared.costs
+        self.narrow.exact = self.narrow.rounding.arithmetic == FLOAT64_EPS
         others = (rows[1], fixed, problem.loss.args, layout.start)
         self.rounded = not self.narrow.x64 and (
             self._rounded_data or any(hosts.share(lambda: loses_digits(others)))
@@ -115,17 +106,8 @@ class Precisions:
             outward = np.sign(np.nan_to_num(point.mapping - point.gradient)) * np.abs(
                 point.x
             )
-        margin = self.narrow.rounding.arithmetic * (self.layout.spacing == _FLOAT64_EPS)
+        margin = self.narrow.rounding.arithmetic * (self.layout.spacing == FLOAT64_EPS)
         return self.wide.evaluate(self.wide.project(point.x + margin * outward))
-
-    def is_nonlinear(self) -> bool:
-        """Whether a gradient keeps more intermediate values for a row than the row has."""
-        problem, known = self.narrow.problem, _known_nonlinear(self._trace)
-        if not known:
-            rows = problem.source.outline().data
-            stored = stored_per_row(problem.loss, self.narrow.outline, Batch(rows))
-            known.append(stored > count_entries(rows) // problem.size)
-        return known[0]
 
     def stepper(self, wide: bool) -> Stepper:
         """The optimizer in one of the two precisions."""
@@ -149,58 +131,23 @@ class Precisions:
             outline = jax.tree.map(lambda x: _outline(x, np.float64), self.layout.given)
             try:
                 with warnings.catch_warnings(action="ignore"), standard_rules():
-                    wide, trace = self._executor(problem, outline, in_float64=True)
+                    wide, prepared = self._executor(problem, outline, in_float64=True)
             except Exception:  # The loss is the user's, and may insist on its types.
                 return None
-        return wide if _same_function(self._trace, trace) else None
+        return wide if _same_function(self._trace, prepared.trace) else None
 
     def _executor(
         self, problem: FiniteSum, outline: PyTree, in_float64: bool
-    ) -> tuple[Executor, core.Jaxpr]:
-        data, fixed = problem.source.outline().data, parameters.convert(self._fixed)
-        loss, trace = trace_loss(problem.loss, outline, fixed, data, in_float64)
-        if self._packs:
-            dtype = jax.tree.leaves(outline)[0].dtype
-            outline = jax.ShapeDtypeStruct((count_entries(outline),), dtype)
-        keyed = problem.replace(loss=loss, prox=regularizers.keyed(problem.prox, outline))
-        floats = [x for x in jax.tree.leaves(data) if jnp.issubdtype(x.dtype, jnp.floating)]
-        rounding = Rounding(
-            arithmetic=max(precision(outline), _coarsest_result(trace)),
-            storage=self.layout.spacing,
-            data=precision(floats) if floats and not self._rounded_data else _FLOAT64_EPS,
-        )
-        return Executor(keyed, outline, self.layout, rounding, self.budget), trace
-
-
-@functools.lru_cache(maxsize=32)
-def _known_nonlinear(trace: core.Jaxpr) -> list[bool]:
-    """Room for one answer, which takes two more traces to find."""
-    return []
+    ) -> tuple[Executor, Prepared]:
+        fixed = parameters.convert(self._fixed)
+        prepared = Prepared.of(problem, outline, fixed, self._packs, in_float64)
+        data = FLOAT64_EPS if self._rounded_data else prepared.data_precision
+        rounding = Rounding(prepared.arithmetic, self.layout.spacing, data)
+        return Executor(prepared, self.layout, rounding, self.budget), prepared
 
 
 def _outline(leaf: Any, dtype: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(leaf.shape, dtype)
-
-
-@functools.lru_cache(maxsize=32)
-def _coarsest_result(trace: core.Jaxpr) -> float:
-    """The spacing of the coarsest type that the loss rounds a float64 to, or float64's."""
-
-    def spacings(variables: Any) -> list[float]:
-        arrays = (v.aval for v in variables if hasattr(v.aval, "dtype"))
-        return [
-            float(jnp.finfo(x.dtype).eps)
-            for x in arrays
-            if jnp.issubdtype(x.dtype, jnp.floating) and not x.weak_type
-        ]
-
-    results = (
-        spacing
-        for node in nodes(trace)
-        if isinstance(node, core.JaxprEqn) and _FLOAT64_EPS in spacings(node.invars)
-        for spacing in spacings(node.outvars)
-    )
-    return max(results, default=_FLOAT64_EPS)
 
 
 @functools.lru_cache(maxsize=32)

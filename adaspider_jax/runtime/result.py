@@ -1,28 +1,13 @@
 """What `minimize` returns."""
 
 import dataclasses
-import enum
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from adaspider_jax._trees import PyTree
 from adaspider_jax.runtime import plotting
-
-
-class Status(enum.Enum):
-    """Why a run ended."""
-
-    CONVERGED = "converged"
-    """The point passed the stopping test."""
-    MAX_PASSES = "max_passes"
-    """The budget ran out."""
-    STALLED = "stalled"
-    """More passes would not help."""
-    NON_FINITE = "non_finite"
-    """The run met NaN or infinity, and did not recover."""
-    STOPPED = "stopped"
-    """The callback or Ctrl-C ended the run."""
+from adaspider_jax.solver.status import Status
 
 
 class ConvergenceWarning(UserWarning):

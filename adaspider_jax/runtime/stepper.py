@@ -14,9 +14,9 @@ from adaspider_jax._chunks import MAX_COUNT
 from adaspider_jax._threads import with_these_settings
 from adaspider_jax.curvature.objective import Point
 from adaspider_jax.problem.loss import Evaluation
-from adaspider_jax.runtime import cache, programs
+from adaspider_jax.runtime import programs
 from adaspider_jax.runtime.executor import Executor, in_own_precision
-from adaspider_jax.runtime.programs import Iterate
+from adaspider_jax.solver.iterate import Iterate, keyed_optimizer
 
 
 class Stepper:
@@ -33,7 +33,7 @@ class Stepper:
         self._batch_size, self._seed = batch_size, seed
         local = executor.problem.replace(source=executor.problem.source.outline())
         with jax.enable_x64(self.x64):
-            self._optimizer = cache.keyed_optimizer(
+            self._optimizer = keyed_optimizer(
                 optimizer, local, executor.outline, batch_size
             )
         self._chunk = executor.chunk_size((self._optimizer, batch_size))
@@ -91,12 +91,12 @@ class Stepper:
             yield iterate, examples
 
     @in_own_precision
-    def compile_ahead(self, iterate: Iterate) -> None:
+    def compile_ahead(self, x: np.ndarray) -> None:
         """Traces the steps while another thread compiles the full gradient."""
         executor, source = self.executor, self.executor.problem.source
         if self._chunk.rate or source.mesh is not None or source.resident is not source:
             return  # They are compiled, or the shapes of the first calls are not known.
-        zeros = np.zeros_like(executor.layout.start)
+        iterate, zeros = self.start(x), np.zeros_like(x)
         full = executor.evaluation(Point(zeros, 0.0, 0.0, zeros, zeros))
         with concurrent.futures.ThreadPoolExecutor(1, "adaspider-compile") as thread:
             # The first call meets any error again.

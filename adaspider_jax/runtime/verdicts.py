@@ -1,21 +1,33 @@
-"""Why a run ends, in words that name the cause and the remedy."""
+"""The messages of `minimize`, which add what only the host knows to those of the codes."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from adaspider_jax._trees import host_norm
-from adaspider_jax.curvature.objective import Point, Rounding
-from adaspider_jax.curvature.report import Finding, Report
-from adaspider_jax.problem.layout import Layout
-from adaspider_jax.runtime.result import Status
-from adaspider_jax.runtime.run import Run
-from adaspider_jax.solver.schedule import Policy
+from adaspider_jax.curvature.objective import Rounding
+from adaspider_jax.curvature.report import Finding
+from adaspider_jax.runtime.ongoing import Ongoing
+from adaspider_jax.runtime.precisions import Precisions
+from adaspider_jax.solver.run import Rules
+from adaspider_jax.solver.status import Code, Status, runaway_message
 
-# A converged point is within this part of the lowest loss checked, and of its gain.
-_CLEARLY = 1e-2
 # Units that differ by this factor make a condition number of its square.
 _UNEVEN = 100
+_OBSTACLES = (
+    Finding.SADDLE,
+    Finding.PLATEAU,
+    Finding.UNBOUNDED,
+    Finding.KINK,
+    Finding.EDGE,
+)
+_DIVERGED = (
+    "The optimizer diverged: the loss rose far above its start. Lower its step size."
+)
+_CHAIN_ADVICE = (
+    " The default optimizer needs no step size. Weight decay or freezing inside a chain "
+    "keeps the gradient from vanishing: put penalties in the loss, and freeze with "
+    "trainable=."
+)
 
 
 class Verdict(NamedTuple):
@@ -26,132 +38,69 @@ class Verdict(NamedTuple):
     warns: bool = True
 
 
-CALLBACK = Verdict(Status.STOPPED, "The callback stopped the run.", warns=False)
 CTRL_C = Verdict(
     Status.STOPPED,
     "Ctrl-C stopped the run. To go on, start another from its params, or with "
     "checkpoint_dir repeat the call.",
     warns=False,
 )
-_UNBOUNDED = (
-    "The loss falls without bound, so it has no minimum. Check its sign, and add a "
-    "penalty, or a constraint with prox=, if a scale or a variance can reach zero."
-)
-_NON_FINITE = (
-    "The loss or its gradient became NaN or infinite, and the run did not recover. Guard "
-    "operations such as log, sqrt and exp in the loss, or keep the parameters in its "
-    "domain with prox=."
-)
-_DIVERGED = (
-    "The optimizer diverged: the loss rose far above its start. Lower its step size."
-)
-_CAUSES = {
-    Finding.SADDLE: "The optimizer is at a saddle point: the gradient vanishes, but the "
-    "loss falls along a direction of negative curvature. Start from small random values.",
-    Finding.PLATEAU: "The run is on a plateau, where the loss has no slope and no "
-    "curvature, as when every prediction is clipped or saturated. Start elsewhere, such "
-    "as nearer to zero.",
-    Finding.UNBOUNDED: _UNBOUNDED,
-    Finding.KINK: "The loss does not follow its derivatives here, as at a kink of abs, "
-    "max or relu, so the point cannot be checked. Smooth the loss, or move the term to "
-    "prox=.",
-    Finding.EDGE: "The loss is still falling where it becomes NaN or infinite. Guard "
-    "operations such as log, sqrt and exp in the loss, or keep the parameters in its "
-    "domain with prox=.",
-}
 
 
-def within(grad_norm: float, tolerance: float) -> Verdict:
-    """The verdict on a point that meets the user's tolerance."""
-    message = f"The gradient norm {grad_norm:.3g} is within {tolerance:.3g}."
-    return Verdict(Status.CONVERGED, message, warns=False)
+def of(code: Code, state: Ongoing, rules: Rules, precisions: Precisions) -> Verdict:
+    """The verdict on a run that has ended, or that the callback has stopped."""
+    if code is Code.RUNNING:
+        return Verdict(Status.STOPPED, "The callback stopped the run.", warns=False)
+    message = _message(code, state, rules, precisions)
+    if code.status is not Status.CONVERGED and not rules.policy.leads:
+        message += _CHAIN_ADVICE
+    return Verdict(code.status, message, code not in (Code.OPTIMUM, Code.TOLERANCE))
 
 
-def of_test(
-    run: Run, report: Report, layout: Layout, rounding: Rounding, policy: Policy
-) -> Verdict:
-    """The verdict on a run that its last test has ended."""
-    finding = Finding(int(report.finding))
-    if finding is Finding.OPTIMUM:
-        message = "The curvature shows that the loss has next to nothing left to gain."
-        return Verdict(Status.CONVERGED, message, warns=False)
-    if finding is Finding.RUNAWAY:
-        return Verdict(
-            Status.CONVERGED,
-            "The loss has reached its infimum, but these parameters run away and have no "
-            f"finite optimum: {layout.name(report.runaway)}. That happens when a "
-            "feature separates the classes, or all counts in a group are zero. Add a "
-            "penalty, or drop the feature.",
-        )
-    if finding is Finding.ROUNDING:
-        return Verdict(Status.STALLED, _rounding(run, rounding))
-    if finding is Finding.GAIN:
-        message = "The optimizer has stopped moving, although the loss has more to gain."
-        return Verdict(
-            Status.STALLED, f"{message} {_cause(run, policy) or 'Lengthen its steps.'}"
-        )
-    status = Status.NON_FINITE if finding is Finding.EDGE else Status.STALLED
-    return Verdict(status, _CAUSES[finding])
+def _message(code: Code, state: Ongoing, rules: Rules, precisions: Precisions) -> str:
+    run, grad_norm = state.run, state.records[-1].grad_norm
+    match code:
+        case Code.TOLERANCE:
+            return (
+                f"The gradient norm {grad_norm:.3g} is within {rules.tolerance(run):.3g}."
+            )
+        case Code.RUNAWAY:
+            return runaway_message(precisions.layout.name(run.report.runaway))
+        case Code.ROUNDING:
+            remedy = _against_rounding(precisions.wide.rounding)
+            return f"Rounding holds the gradient norm at about {grad_norm:.3g}. {remedy}"
+        case Code.MOTIONLESS:
+            return f"{code.message} {_cause(state, rules) or 'Lengthen its steps.'}"
+        case Code.MAX_PASSES:
+            return (
+                f"The run did not converge within max_passes={rules.max_passes:g}. "
+                f"{_cause(state, rules) or 'Raise max_passes.'}"
+            )
+        case Code.ABOVE_BEST:
+            return (
+                f"The optimizer has come to rest at a loss of {run.latest.loss:.6g}, "
+                f"although it had reached {run.best.loss:.6g}. {code.message}"
+            )
+        case Code.NON_FINITE if _has_diverged(state, rules):
+            return f"{code.message} {_DIVERGED}"
+    return code.message
 
 
-def non_finite(run: Run, policy: Policy) -> Verdict:
-    """The verdict on a run that has not recovered from NaN or infinity."""
-    if run.records[-1].loss == -np.inf:
-        return Verdict(Status.NON_FINITE, _UNBOUNDED)
-    return Verdict(
-        Status.NON_FINITE, f"{_NON_FINITE} {_DIVERGED * _has_diverged(run, policy)}".strip()
-    )
-
-
-def out_of_passes(run: Run, max_passes: float, policy: Policy) -> Verdict:
-    """The verdict on a run whose budget is spent."""
-    message = f"The run did not converge within max_passes={max_passes:g}."
-    return Verdict(
-        Status.MAX_PASSES, f"{message} {_cause(run, policy) or 'Raise max_passes.'}"
-    )
-
-
-def above_best(point: Point, best: Point) -> Verdict:
-    """The verdict on a run that has come to rest above an earlier point."""
-    return Verdict(
-        Status.STALLED,
-        f"The optimizer has come to rest at a loss of {point.loss:.6g}, although it had "
-        f"reached {best.loss:.6g}. A long step has carried it to a plateau or to a "
-        "worse minimum. The result holds the lower point: go on from there with "
-        "shorter steps.",
-    )
-
-
-def count_non_finite(run: Run, last: int) -> int:
-    """How many of the `last` checks were not finite."""
-    return sum(not np.isfinite(r.loss + r.grad_norm) for r in run.records[-last:])
-
-
-def is_above(point: Point, best: Point, first_loss: float, eps: float) -> bool:
-    """Whether `best` is clearly lower than `point`, in a precision of `eps`."""
-    # What rounding the loss, and rounding each parameter, can do to the loss.
-    rounding = 16 * eps * (abs(best.loss) + np.abs(point.mapping * point.x).sum())
-    clearly = _CLEARLY * min(first_loss - best.loss, abs(best.loss))
-    return bool(point.loss - best.loss > rounding + clearly)
-
-
-def _has_diverged(run: Run, policy: Policy) -> bool:
-    if policy.leads:  # It steps back from every rise.
+def _has_diverged(state: Ongoing, rules: Rules) -> bool:
+    if rules.policy.leads:  # It steps back from every rise.
         return False
-    losses = [record.loss for record in run.records if not np.isnan(record.loss)]
+    losses = [record.loss for record in state.records if not np.isnan(record.loss)]
     return losses[-1] - losses[0] > max(abs(losses[0]), losses[0] - min(losses))
 
 
-def _cause(run: Run, policy: Policy) -> str | None:
+def _cause(state: Ongoing, rules: Rules) -> str | None:
     """What has held the optimizer back, as far as that was measured."""
-    if _has_diverged(run, policy):
+    if _has_diverged(state, rules):
         return _DIVERGED
-    if run.report is None:
-        return None
-    units = run.report.memory.units[run.report.memory.units > 0]
-    if int(run.report.finding) in _CAUSES:
-        return _CAUSES[Finding(int(run.report.finding))]
-    if not policy.leads and units.size and units.max() > _UNEVEN * units.min():
+    finding, units = Finding(int(state.run.report.finding)), state.run.report.memory.units
+    if finding in _OBSTACLES:
+        return Code[finding.name].message
+    units = units[units > 0]
+    if not rules.policy.leads and units.size and units.max() > _UNEVEN * units.min():
         return (
             f"The parameters' units differ by a factor of {units.max() / units.min():.1g}, "
             "which slows an optimizer down. Scale the features, or raise max_passes."
@@ -159,22 +108,19 @@ def _cause(run: Run, policy: Policy) -> str | None:
     return None
 
 
-def _rounding(run: Run, rounding: Rounding) -> str:
+def _against_rounding(rounding: Rounding) -> str:
     float64 = np.finfo(np.float64).eps
     if rounding.arithmetic > float64:
-        remedy = (
+        return (
             "The loss or the device does not allow float64. Centre and scale the features "
             "and the target, or remove what fixes the loss's types."
         )
-    elif rounding.storage.max() > float64:
-        remedy = (
+    if rounding.storage.max() > float64:
+        return (
             "The type of the start cannot hold a better answer. Pass the start in "
             "float64, as NumPy arrays."
         )
-    else:
-        remedy = (
-            "That is the limit of float64. Centre the features and the target, or loosen "
-            "any tolerance."
-        )
-    norm = host_norm(run.latest.mapping)
-    return f"Rounding holds the gradient norm at about {norm:.3g}. {remedy}"
+    return (
+        "That is the limit of float64. Centre the features and the target, or loosen any "
+        "tolerance."
+    )

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from adaspider_jax._compat import in_one_kernel
+from adaspider_jax._control_flow import while_loop
 from adaspider_jax.data.source import Batch
 from adaspider_jax.problem.finite_sum import FiniteSum
 
@@ -41,19 +42,21 @@ def step_while(
     problem: FiniteSum,
     seed: Any,
     batch_size: int,
+    prefetch: bool = True,
 ) -> Carry:
     """Gives `take` one mini-batch after another, for as long as `goes_on`.
 
     Fetching rows from all over memory is mostly waiting, and the waits for many
-    mini-batches overlap. They are the same however many are fetched at once.
+    mini-batches overlap. They are the same however many are fetched at once. A loop that
+    may be batched must not `prefetch`.
     """
 
     def draw(step: jax.Array) -> Batch:
         return problem.source.draw(seed, step, batch_size)
 
-    count = prefetch_count(problem, batch_size)
+    count = prefetch_count(problem, batch_size) if prefetch else None
     if count is None:
-        return jax.lax.while_loop(goes_on, lambda now: take(now, draw(now.step)), carry)
+        return while_loop(goes_on, lambda now: take(now, draw(now.step)), carry)
 
     def prefetch_and_step(start: Carry) -> Carry:
         batches = jax.vmap(draw)(start.step + jnp.arange(count, dtype=jnp.uint32))

@@ -1,64 +1,22 @@
 """When the stopping test is worth its price. Nothing here can make a run converge."""
 
-from collections.abc import Callable
+import math
 from typing import NamedTuple
 
 from adaspider_jax._control_flow import namespace
-from adaspider_jax.curvature import dense, krylov
+from adaspider_jax._trees import PyTree
+from adaspider_jax.curvature import dense
 from adaspider_jax.curvature.criteria import AIM, GAP
 from adaspider_jax.curvature.objective import Array, Point
 from adaspider_jax.curvature.report import Finding, Report
 from adaspider_jax.curvature.trust_region import GOOD
-from adaspider_jax.data.blocks import block_size
+from adaspider_jax.estimators.ledger import Safeguarded, SecondOrder, find
+from adaspider_jax.solver.costs import CHEAP
 
 # Checks without progress after which a test is due, and after which it may end the run.
 _PATIENCE, _PATIENCE_TO_FAIL = 3, 12
-# A Hessian reads this many rows for each parameter, which makes it right to about a third.
-_ROWS_PER_PARAMETER = 32
-# So much arithmetic takes no longer than the rest of a test.
-_NEGLIGIBLE = 2**24
-# Up to this price in passes, Newton's method beats any epochs.
-CHEAP = 16.0
 # A dearer test counts as a few passes too, so the budget would not bound a chain of them.
 _DEAR = 512
-# The eigenvectors of this many parameters take 130 MB and some seconds.
-_LARGEST_MATRIX = 4096
-
-
-def first_stride(size: int, parameters: int) -> int:
-    """How thinly the first Hessian may sample the rows, to cost a few gradients."""
-    rows = max(_ROWS_PER_PARAMETER * parameters, 8 * size // parameters, block_size())
-    return max(1, size // max(rows, _NEGLIGIBLE // parameters**2))
-
-
-def price(size: int, parameters: int, stride: int, nonlinear: Callable[[], bool]) -> float:
-    """About how many passes in float32 take as long as one test.
-
-    Its steps take a few passes in float64, and the eigenvectors d³. A linear model's
-    Hessian is a matrix product, at half a pass for each parameter. A large `nonlinear`
-    model's takes two passes for each. A sample is quicker, but needs more steps.
-    """
-    if parameters > dense.MAX_PARAMETERS:
-        return krylov.MAX_PRODUCTS / 2
-    if (size + 4 * parameters) * parameters**2 <= _NEGLIGIBLE / 4:
-        return 6.0
-    each = 2.0 if parameters > 2 * CHEAP and nonlinear() else 0.5
-    return 6 + each * parameters / stride**0.5 + parameters**2 / size
-
-
-def needs_matrix(
-    parameters: int, passes: Array, last: Report | None, nonlinear: Callable[[], bool]
-) -> bool:
-    """Whether conjugate gradients have had their chance, on a Hessian that can be formed.
-
-    Many features that are both correlated and uncentred take thousands of products.
-    """
-    slow = (
-        last is not None
-        and passes > 3 * krylov.MAX_PRODUCTS
-        and last.finding != Finding.KINK
-    )
-    return bool(slow and parameters <= _LARGEST_MATRIX and not nonlinear())
 
 
 class Policy(NamedTuple):
@@ -73,6 +31,18 @@ class Policy(NamedTuple):
     leads: bool
     newton_price: float
     final: bool
+
+    @classmethod
+    def of(cls, state: PyTree, final: bool) -> "Policy":
+        """The policy for an optimizer with this `state`, or with `None` for the default.
+
+        That is Newton's method where the Hessian is cheap, and autospider elsewhere.
+        """
+        if state is None:
+            return cls(True, CHEAP, final)
+        if find(SecondOrder, state):
+            return cls(True, math.inf, final)
+        return cls(bool(find(Safeguarded, state)), 0.0, final)
 
     def keeps(self, report: Report) -> Array:
         """Whether the point that a test reached counts.
@@ -115,7 +85,7 @@ class Schedule(NamedTuple):
     restarted: Array
 
     @classmethod
-    def start(cls, point: Point, price: Array, policy: Policy) -> "Schedule":
+    def start(cls, point: Point, tests_first: bool) -> "Schedule":
         """The schedule at the first check."""
         xp, zero = namespace(point.x), 0 * point.loss
         # A start may be the optimum if its slope is nothing beside the loss, or the loss
@@ -123,7 +93,7 @@ class Schedule(NamedTuple):
         leverage, size = abs(point.mapping * point.x).sum(), abs(point.loss)
         lopsided = xp.minimum(leverage, size) <= GAP**0.5 * xp.maximum(leverage, size)
         settled = (lopsided & (leverage > 0)) | ~point.mapping.any()
-        follow = xp.asarray(price <= policy.newton_price)
+        follow = xp.asarray(tests_first)
         counts = dict.fromkeys(("idle", "still", "rate", "tested", "wait"), zero)
         unset = dict.fromkeys(("grad_norm", "milestone", "restarted"), zero + xp.inf)
         # A run with few parameters is never spared a test for its pace.
@@ -251,7 +221,7 @@ class Schedule(NamedTuple):
     def is_over(self, finding: Array, policy: Policy) -> Array:
         """Whether what a test has just found ends the run."""
         xp = namespace(self.idle)
-        alone = policy.newton_price == float("inf")
+        alone = policy.newton_price == math.inf
         return ~self.follow & xp.select(
             [
                 (finding == Finding.OPTIMUM) | (finding == Finding.RUNAWAY),

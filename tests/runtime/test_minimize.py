@@ -279,8 +279,8 @@ def test_an_error_inside_the_loss_says_how_it_was_called(loss):
         asj.minimize(loss, START, DATA)
 
 
-def test_minimize_under_jit_points_to_run_epoch():
-    with pytest.raises(TypeError, match="Use run_epoch"):
+def test_minimize_under_jit_points_to_solve():
+    with pytest.raises(TypeError, match=r"asj\.solve"):
         jax.jit(lambda w: asj.minimize(logistic, w, DATA).params)(START)
 
 

@@ -1,13 +1,12 @@
 """autospider: the parts, joined into one transformation."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from adaspider_jax._control_flow import any_lane, cond, own_lane
+from adaspider_jax._control_flow import cond, when
 from adaspider_jax._trees import PyTree, ratio, wide_dtype
 from adaspider_jax.estimators.contract import from_oracle
 from adaspider_jax.estimators.ledger import Ledger, Safeguarded
@@ -94,8 +93,8 @@ def _update(
 
     due, sampling = ledger.due, state.sample.active
     full = oracle.full_if(due)
-    state = _when(due, lambda: _review(state, flat, full), state)
-    state = _when(sampling, lambda: _sample(state, flat, oracle), state)
+    state = when(due, lambda: _review(state, flat, full), state)
+    state = when(sampling, lambda: _sample(state, flat, oracle), state)
     target, done, inner = _step(state, flat, oracle, fresh=due | sampling)
 
     stays = state.sample.active
@@ -131,7 +130,7 @@ def _sample(state: AutoSpiderState, flat: FlatOracle, oracle: Oracle) -> AutoSpi
     """Spends a mini-batch on its Hessian, and stays at the snapshot."""
     preconditioner = state.preconditioner
     sample = state.sample.add(flat, preconditioner, state.ledger.batches)
-    sample, preconditioner = _when(
+    sample, preconditioner = when(
         sample.is_complete(oracle.size, oracle.batch_size),
         lambda: sample.conclude(preconditioner, oracle.batch_size),
         (sample, preconditioner),
@@ -181,18 +180,3 @@ def _step(
         )
     target = jnp.where(lost, flat.point, start + move)
     return target, plain | lost | (inner.steps >= length), inner
-
-
-def _when(flag: jax.Array, changed: Callable[[], Any], unchanged: Any) -> Any:
-    """Rare work, which under `vmap` is done only if some lane needs it."""
-
-    def in_own_lanes() -> Any:
-        own = own_lane(flag)
-        # A leaf that is exact back as it came is not copied through the branch.
-        return jax.tree.map(
-            lambda new, old: old if new is old else jnp.where(own, new, old),
-            changed(),
-            unchanged,
-        )
-
-    return cond(any_lane(flag), in_own_lanes, lambda: unchanged)

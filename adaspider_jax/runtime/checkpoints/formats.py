@@ -7,63 +7,58 @@ import numpy as np
 
 from adaspider_jax._trees import PyTree, plain_array, to_host
 from adaspider_jax.curvature.objective import Point
-from adaspider_jax.curvature.report import Memory, Report
 from adaspider_jax.runtime.checkpoints.store import FORMAT, Contents
-from adaspider_jax.runtime.executor import Executor
+from adaspider_jax.runtime.ongoing import Ongoing
 from adaspider_jax.runtime.precisions import Precisions
 from adaspider_jax.runtime.result import Record
-from adaspider_jax.runtime.run import Run
-from adaspider_jax.solver.schedule import Policy, Schedule
+from adaspider_jax.solver.run import Run
 
 _FIGURES = ("passes", "seconds", "loss", "grad_norm")
-_POINTS = ("checked", "latest", "best")
-_FLAGS = ("examples", "wide", "moved", "tested")
+_FLAGS = ("examples", "wide", "moved")
 
 
-def encode(run: Run, start: PyTree, call: Any) -> Contents:
-    """`run` in the newest format, with its `start` and the description of its `call`."""
+def encode(state: Ongoing, start: PyTree, call: Any) -> Contents:
+    """A run in the newest format, with its `start` and the description of its `call`."""
+    records = state.records
     groups = {
         "start": start,
-        **{
-            name: getattr(run, name) for name in (*_POINTS, "iterate", "schedule", "report")
-        },
-        "history": np.array([[getattr(r, name) for name in _FIGURES] for r in run.records]),
-        "aux": jax.tree.map(lambda *xs: np.stack(xs), *(r.aux for r in run.records)),
+        **state.run._asdict(),
+        "iterate": state.iterate,
+        "history": np.array([[getattr(r, name) for name in _FIGURES] for r in records]),
+        "aux": jax.tree.map(lambda *xs: np.stack(xs), *(r.aux for r in records)),
     }
     arrays = {k: [plain_array(x) for x in jax.tree.leaves(v)] for k, v in groups.items()}
-    return Contents(
-        {"call": call, **{name: getattr(run, name) for name in _FLAGS}}, arrays, FORMAT
-    )
+    flags = {name: getattr(state, name) for name in _FLAGS}
+    return Contents({"call": call, **flags}, arrays, FORMAT)
 
 
-def decode(contents: Contents, precisions: Precisions, aux: PyTree, restarts: bool) -> Run:
+def decode(
+    contents: Contents, precisions: Precisions, aux: PyTree, restarts: bool
+) -> Ongoing:
     """The run in `contents`, for a loss whose auxiliary output is structured as `aux`.
 
     `restarts` says that the optimizer is, or contains, `autospider`.
     """
     if contents.format == 1:
-        contents = _from_format_1(contents, precisions.narrow, aux, restarts)
+        contents = _from_format_1(contents, precisions, aux, restarts)
     notes, arrays, _ = contents
     records = [
         Record._make([*figures, like(aux, [x[i] for x in arrays["aux"]])])
         for i, figures in enumerate(arrays["history"][0].tolist())
     ]
-    checked, latest, best = (
-        like(Point(0, 0, 0, 0, 0, aux), arrays[name]) for name in _POINTS
-    )
-    schedule = Schedule(*arrays["schedule"])
-    run = Run(
-        checked, latest, best, schedule, records, **{name: notes[name] for name in _FLAGS}
-    )
-    if arrays["report"]:
-        split = -len(Memory._fields)
-        run.report = Report._make(
-            [*arrays["report"][:split], Memory(*arrays["report"][split:])]
-        )
+    zeros = np.zeros(1)
+    model = _blank(Point(zeros, zeros, zeros, zeros, zeros, aux), precisions)
+    run = like(model, [x for name in Run._fields for x in arrays[name]])
+    state = Ongoing(run, records, **{name: notes[name] for name in _FLAGS})
     if arrays["iterate"]:
-        stepper = precisions.stepper(run.wide)
-        run.iterate = stepper.adopt(like(stepper.outline(), arrays["iterate"]))
-    return run
+        stepper = precisions.stepper(state.wide)
+        state.iterate = stepper.adopt(like(stepper.outline(), arrays["iterate"]))
+    return state
+
+
+def _blank(point: Point, precisions: Precisions) -> Run:
+    """A run at `point` that has seen no test, and goes on with an epoch."""
+    return Run.start(point, np.float64(0), False, precisions.costs.first_stride)
 
 
 def like(model: PyTree, arrays: list[np.ndarray]) -> PyTree:
@@ -72,7 +67,7 @@ def like(model: PyTree, arrays: list[np.ndarray]) -> PyTree:
 
 
 def _from_format_1(
-    contents: Contents, executor: Executor, aux: PyTree, restarts: bool
+    contents: Contents, precisions: Precisions, aux: PyTree, restarts: bool
 ) -> Contents:
     """Format 1 holds each point as parameters, a value, a gradient and `aux`.
 
@@ -85,18 +80,24 @@ def _from_format_1(
     def point(leaves: list[np.ndarray]) -> Point:
         x, gradient = to_host(leaves[:count]), to_host(leaves[count + 1 : 2 * count + 1])
         value = leaves[count].astype(float)
-        return executor.point(x, value, gradient, like(aux, leaves[2 * count + 1 :]))
+        return precisions.narrow.point(
+            x, value, gradient, like(aux, leaves[2 * count + 1 :])
+        )
 
     latest, best = point(arrays["latest"]), point(arrays["best"])
-    groups = {
-        "checked": best if restarts else latest,
-        "latest": latest,
-        "best": best,
-        "iterate": [] if restarts else arrays["params"] + arrays["state"] + arrays["step"],
-        "schedule": Schedule.start(best, np.inf, Policy(False, 0.0, True)),
-        "report": None,
-    }
+    (history,) = arrays["history"]
+    run = _blank(best, precisions)._replace(
+        checked=best if restarts else latest,
+        latest=latest,
+        first_loss=history[0, 2],
+        first_norm=history[0, 3],
+        checks=np.asarray(len(history)),
+        passes=history[-1, 0],
+        fresh=np.asarray(restarts),
+    )
+    iterate = [] if restarts else arrays["params"] + arrays["state"] + arrays["step"]
+    groups = {**run._asdict(), "iterate": iterate}
     kept = {name: arrays[name] for name in ("start", "history", "aux")}
-    flags = {"wide": False, "moved": notes["moved"] and not restarts, "tested": False}
+    flags = {"wide": False, "moved": notes["moved"] and not restarts}
     converted = {name: jax.tree.leaves(group) for name, group in groups.items()}
     return Contents(notes | flags, kept | converted, 2)

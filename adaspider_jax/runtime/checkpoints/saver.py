@@ -14,8 +14,8 @@ from adaspider_jax.estimators.ledger import Safeguarded, find
 from adaspider_jax.runtime.checkpoints import formats
 from adaspider_jax.runtime.checkpoints.identity import Call, Identity
 from adaspider_jax.runtime.checkpoints.store import CheckpointError, Store
+from adaspider_jax.runtime.ongoing import Ongoing
 from adaspider_jax.runtime.precisions import Precisions
-from adaspider_jax.runtime.run import Run
 
 
 class Saver:
@@ -37,11 +37,11 @@ class Saver:
         self._identity = Identity(call, state, self._hosts)
         self._safeguarded = state is None or bool(find(Safeguarded, state))
         self._description: dict[str, Any] | None = None
-        self._unsaved: tuple[Run, int] | None = None
+        self._unsaved: tuple[Ongoing, int] | None = None
         self._saved_at: float | None = None
         self._exits = contextlib.ExitStack()
 
-    def resume(self) -> Run | None:
+    def resume(self) -> Ongoing | None:
         """The stored run if there is one. It must be this call's."""
         hosts, identity = self._hosts, self._identity
         contents = hosts.attempt(self._store.read)
@@ -62,22 +62,23 @@ class Saver:
         self._start = formats.like(self._start, contents.arrays["start"])
         self._refuse(identity.other_function(self._description, self._start))
         precisions = self._precisions
-        run = formats.decode(contents, precisions, identity.aux, outdated)
+        state = formats.decode(contents, precisions, identity.aux, outdated)
+        run = state.run
         known = [to_host(self._start), run.best.x, run.latest.x, run.checked.x]
-        known += [to_host(run.iterate.params)] if run.iterate else []
+        known += [to_host(state.iterate.params)] if state.iterate else []
         if not any(_same_point(precisions.layout.start, x) for x in known):
             self._refuse("another start")
         # The test points saw a few rows. This sees them all.
         executor = precisions.wide if run.best.exact else precisions.narrow
         then, now = run.best.value, executor.evaluate(run.best.x).value
-        scale = abs(then) + abs(run.records[0].loss) / 100
+        scale = abs(then) + abs(run.first_loss) / 100
         if not abs(now - then) <= max(1e-4, precision(self._start)) * scale:
             self._refuse("another loss")
-        return run
+        return state
 
-    def mark(self, run: Run) -> None:
-        """Notes a state from which `run` could go on, and saves it if that is due."""
-        self._unsaved = dataclasses.replace(run), len(run.records)
+    def mark(self, state: Ongoing) -> None:
+        """Notes a state from which the run could go on, and saves it if that is due."""
+        self._unsaved = dataclasses.replace(state), len(state.records)
         if self._saved_at is None:
             # A directory that cannot be written is an error while nothing is at stake.
             self._hosts.attempt(self._save)
@@ -100,9 +101,9 @@ class Saver:
     def _save(self) -> None:
         try:
             if self._unsaved and self._hosts.index == 0:
-                run, checks = self._unsaved
-                run = dataclasses.replace(run, records=run.records[:checks])
-                contents = formats.encode(run, self._start, self._description)
+                state, checks = self._unsaved
+                state = dataclasses.replace(state, records=state.records[:checks])
+                contents = formats.encode(state, self._start, self._description)
                 self._store.write(contents)
         except Exception:
             if self._saved_at is None:

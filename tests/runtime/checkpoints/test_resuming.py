@@ -84,7 +84,7 @@ def test_every_kind_of_moment_resumes_to_the_same_bits(name, tmp_path, monkeypat
     assert saves[-1].notes["wide"] == (name == "into float64")
     # The first of each kind of moment (a step, a check, a test, in either precision), the
     # moment before it, and the end.
-    kinds = [[save.notes[flag] for flag in ("moved", "tested", "wide")] for save in saves]
+    kinds = [[x.notes["moved"], x.notes["wide"], *x.arrays["tested"]] for x in saves]
     firsts = {kinds.index(kind) for kind in kinds}
     for index in firsts | {i - 1 for i in firsts if i} | {len(saves) - 1}:
         write(Store(tmp_path / str(index)), saves[index])

@@ -1,0 +1,116 @@
+"""A problem as compiled programs take it, and what its trace says about it."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from adaspider_jax._jaxprs import nodes
+from adaspider_jax._trees import PyTree, count_entries, precision
+from adaspider_jax.curvature.model import FLOAT64_EPS
+from adaspider_jax.data.source import Batch
+from adaspider_jax.problem import regularizers
+from adaspider_jax.problem.finite_sum import FiniteSum
+from adaspider_jax.problem.second_order import stored_per_row
+from adaspider_jax.problem.traced_loss import trace_loss
+from adaspider_jax.solver.costs import Costs
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    """A problem whose functions have cache keys, and close over nothing.
+
+    Attributes:
+        problem: That problem.
+        outline: The shapes and types in which it takes the trained parameters.
+        trace: The trace of a row's gradient.
+    """
+
+    problem: FiniteSum
+    outline: PyTree
+    trace: core.Jaxpr
+
+    @classmethod
+    def of(
+        cls,
+        problem: FiniteSum,
+        outline: PyTree,
+        fixed: PyTree,
+        pack: bool,
+        in_float64: bool = False,
+    ) -> "Prepared":
+        """Traces `problem`. With `pack`, it takes one vector if its prox allows that."""
+        data = problem.source.outline().data
+        loss, trace = trace_loss(problem.loss, outline, fixed, data, in_float64)
+        if pack and regularizers.ignores_structure(problem.prox):
+            dtype = jax.tree.leaves(outline)[0].dtype
+            outline = jax.ShapeDtypeStruct((count_entries(outline),), dtype)
+        prox = regularizers.keyed(problem.prox, outline)
+        return cls(problem.replace(loss=loss, prox=prox), outline, trace)
+
+    @property
+    def arithmetic(self) -> float:
+        """The precision in which the loss is computed."""
+        return max(precision(self.outline), _coarsest_result(self.trace))
+
+    @property
+    def data_precision(self) -> float:
+        """The precision in which the data is held."""
+        columns = jax.tree.leaves(self.problem.source.outline().data)
+        floats = [x for x in columns if jnp.issubdtype(x.dtype, jnp.floating)]
+        return precision(floats) if floats else FLOAT64_EPS
+
+    @property
+    def costs(self) -> Costs:
+        """The sizes that decide between epochs and tests."""
+        sizes = self.problem.size, count_entries(self.outline)
+        return Costs(*sizes, _count_operations(self.trace), self._is_nonlinear)
+
+    def _is_nonlinear(self) -> bool:
+        problem, known = self.problem, _known_nonlinear(self.trace)
+        if not known:
+            rows = problem.source.outline().data
+            stored = stored_per_row(problem.loss, self.outline, Batch(rows))
+            known.append(stored > count_entries(rows) // problem.size)
+        return known[0]
+
+
+def may_pack(params: PyTree) -> bool:
+    """Whether to join the parameters, since each array costs operations of its own."""
+    leaves = jax.tree.leaves(params)
+    return len(leaves) > 1 and len({leaf.dtype for leaf in leaves}) == 1
+
+
+@functools.lru_cache(maxsize=32)
+def _known_nonlinear(trace: core.Jaxpr) -> list[bool]:
+    """Room for one answer, which takes two more traces to find."""
+    return []
+
+
+@functools.lru_cache(maxsize=32)
+def _count_operations(trace: core.Jaxpr) -> int:
+    return sum(isinstance(node, core.JaxprEqn) for node in nodes(trace))
+
+
+@functools.lru_cache(maxsize=32)
+def _coarsest_result(trace: core.Jaxpr) -> float:
+    """The spacing of the coarsest type that the loss rounds a float64 to, or float64's."""
+
+    def spacings(variables: Any) -> list[float]:
+        arrays = (v.aval for v in variables if hasattr(v.aval, "dtype"))
+        return [
+            float(jnp.finfo(x.dtype).eps)
+            for x in arrays
+            if jnp.issubdtype(x.dtype, jnp.floating) and not x.weak_type
+        ]
+
+    results = (
+        spacing
+        for node in nodes(trace)
+        if isinstance(node, core.JaxprEqn) and FLOAT64_EPS in spacings(node.invars)
+        for spacing in spacings(node.outvars)
+    )
+    return max(results, default=FLOAT64_EPS)
