@@ -26,6 +26,8 @@ from adaspider_jax.runtime.minimize import minimize
 from adaspider_jax.runtime.plotting import plot
 from adaspider_jax.runtime.result import ConvergenceWarning, History, Record, Result
 from adaspider_jax.solver.epoch import EpochInfo, run_epoch
+from adaspider_jax.solver.solution import Solution
+from adaspider_jax.solver.solve import solve
 from adaspider_jax.solver.status import Status
 from adaspider_jax.steps.adaspider import scale_by_adaspider
 from adaspider_jax.steps.rule import StepRule, descend_by, scale_by
@@ -41,6 +43,7 @@ __all__ = [
     "ReadError",
     "Record",
     "Result",
+    "Solution",
     "Status",
     "StepRule",
     "adaspider",
@@ -63,6 +66,7 @@ __all__ = [
     "sarah_plus",
     "scale_by",
     "scale_by_adaspider",
+    "solve",
     "spider",
     "spiderboost",
     "storm",

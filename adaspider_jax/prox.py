@@ -198,7 +198,9 @@ def _labelled(groups: Any) -> _Labelled:
 
 
 def _norms(x: jax.Array, groups: Any) -> jax.Array:
-    return jnp.sqrt(groups.sum(jnp.square(x)))
+    squares = groups.sum(jnp.square(x))
+    # The derivative of a root is not finite at zero.
+    return jnp.sqrt(jnp.where(squares == 0, 1, squares)) * (squares != 0)
 
 
 def _group_value(x: jax.Array, strength: Any, groups: Any) -> jax.Array:

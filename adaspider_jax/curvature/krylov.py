@@ -67,7 +67,7 @@ def measure(
     def product(scale: Array, vector: Array) -> Array:
         return scale * objective.hvp(point.x, scale * vector)
 
-    measured, rounds = _equilibrate(product, free, units)
+    measured, rounds = equilibrate(product, free, units)
     units = xp.maximum(measured, least_units(point))
     scale = divide(1, units)
     # The curvature that this adds vanishes with the gradient.
@@ -151,7 +151,7 @@ def signs(size: int, seed: int) -> np.ndarray:
     return 2 * np.random.default_rng(seed).integers(2, size=size, dtype=np.int8) - 1
 
 
-def _equilibrate(
+def equilibrate(
     product: Callable[[Array, Array], Array], free: Array, units: Array
 ) -> tuple[Array, Array]:
     """Units in which the Hessian's rows have lengths near 1, and the rounds taken.

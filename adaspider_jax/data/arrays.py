@@ -15,7 +15,7 @@ from adaspider_jax._trees import PyTree, is_traced
 from adaspider_jax.data import conversion
 from adaspider_jax.data.blocks import Blocks, count_blocks
 from adaspider_jax.data.sampling import random_below
-from adaspider_jax.data.source import Batch, DataSource, Part, Parts
+from adaspider_jax.data.source import Batch, DataSource, Part, Parts, replace_rows
 from adaspider_jax.data.table import Table
 from adaspider_jax.data.weights import Weights, as_weights
 
@@ -31,6 +31,7 @@ class Arrays(Blocks, DataSource):
 
     data: PyTree
     weights: Weights | None
+    masked: bool = dataclasses.field(default=True, metadata={"static": True})
     mesh = None
 
     @property
@@ -81,18 +82,21 @@ class Arrays(Blocks, DataSource):
     def draw(self, seed: Any, step: Any, count: int) -> Batch:
         """A mini-batch drawn with replacement, or every row if `count` allows."""
         if count >= self.size:
-            return self.block(0, self.size)
+            return dataclasses.replace(self, masked=True).block(0, self.size)
         if self.weights is None:
             return Batch(self._gather(random_below(seed, step, count, self.size)))
         return Batch(self._gather(self.weights.draw(seed, step, count)))
 
     def block(self, start: Any, count: int) -> Batch:
         """`count` consecutive rows."""
-        if self.weights is not None:
-            return self.take(start + jnp.arange(count))
-        return Batch(
-            jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, count), self.data)
+        columns = self.data, self.weights and self.weights.values
+        rows, weights = jax.tree.map(
+            lambda x: jax.lax.dynamic_slice_in_dim(x, start, count), columns
         )
+        if self.weights is None or not self.masked:
+            return Batch(rows, weights)
+        stand_in = self._gather(self.weights.heaviest)
+        return Batch(replace_rows(rows, weights != 0, stand_in), weights)
 
     def _gather(self, indices: Any) -> PyTree:
         return jax.tree.map(lambda x: jnp.take(x, indices, 0, mode="clip"), self.data)
@@ -121,18 +125,18 @@ def to_device(data: PyTree, weights: Any = None) -> Arrays:
     convert = functools.partial(conversion.as_array, copy=jax.default_backend() == "cpu")
     data = conversion.map_named(convert, data, "data")
     size = conversion.count_rows(data)
-    counted = None
+    counted, masked = None, not is_traced(weights)
     if weights is not None:
         weights = as_weights(weights, size)
     # Traced weights may hide any row, so nothing can be said against one.
-    if not is_traced(weights):
+    if masked:
         if weights is not None:
             counted = np.asarray(weights.values) > 0
         conversion.map_named(
             lambda x, n: conversion.require_finite(x, n, counted), data, "data"
         )
     # Unlike `device_put`, `jnp.asarray` would copy the copies.
-    data = jax.tree.map(
-        lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), data
+    data, weights = jax.tree.map(
+        lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), (data, weights)
     )
-    return Arrays(data, weights)
+    return Arrays(data, weights, masked)

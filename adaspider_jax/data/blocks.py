@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from adaspider_jax._control_flow import any_lane, cond, select
 from adaspider_jax._trees import PyTree, RunningSum, wide_dtype, widen
 from adaspider_jax.data.pieces import in_pieces
 from adaspider_jax.data.source import Batch, BlockMean, Summable
@@ -68,17 +69,34 @@ class Blocks(Summable):
         return jax.device_put(zero_sum(like), next(homes, None))
 
     def add_blocks(
-        self, block_mean: BlockMean, total: RunningSum | None, first: Any, stop: Any
+        self,
+        block_mean: BlockMean,
+        total: RunningSum | None,
+        first: Any,
+        stop: Any,
+        stride: Any = None,
     ) -> RunningSum:
         """Adds to `total` the shares that blocks `first` to `stop - 1` have in the mean."""
         share = jax.jit(lambda index: self.share(block_mean, index))
+
+        def add(index: Any, total: RunningSum) -> RunningSum:
+            if stride is None:
+                return total.add(share(index))
+            # Lanes with different strides still share the rows of each block.
+            wanted = index % stride == 0
+            return cond(
+                any_lane(wanted),
+                lambda: select(wanted, total.add(share(index)), total),
+                lambda: total,
+            )
+
         if total is None:
             total = RunningSum.zeros_like(share.eval_shape(first))
-        return jax.lax.fori_loop(first, stop, lambda i, sum: sum.add(share(i)), total)
+        return jax.lax.fori_loop(first, stop, add, total)
 
-    def traced_mean(self, block_mean: BlockMean) -> PyTree:
-        """The mean over all rows of what `block_mean` averages over some."""
+    def traced_mean(self, block_mean: BlockMean, stride: Any = None) -> PyTree:
+        """The mean over all rows, or the share of every `stride`-th block in it."""
         count = count_blocks(self.size)
         if count == 1:
             return self.share(block_mean, 0)
-        return self.add_blocks(block_mean, None, 0, count).total
+        return self.add_blocks(block_mean, None, 0, count, stride).total

@@ -7,9 +7,6 @@ means cross between devices, and they are taken after differentiation.
 import contextlib
 import dataclasses
 import functools
-import hashlib
-import itertools
-import typing
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,14 +18,12 @@ from jax.sharding import PartitionSpec as P
 
 from adaspider_jax._programs import Program
 from adaspider_jax._trees import PyTree, RunningSum, is_traced
-from adaspider_jax.data import conversion
 from adaspider_jax.data.arrays import Arrays, Padded
 from adaspider_jax.data.blocks import count_blocks, zero_sum
-from adaspider_jax.data.hosts import Hosts
-from adaspider_jax.data.sampling import MAX_ROWS, random_below
+from adaspider_jax.data.sampling import random_below
 from adaspider_jax.data.source import Batch, BlockMean, DataSource, Part, Parts, Summable
-from adaspider_jax.data.table import Readings, Table
-from adaspider_jax.data.weights import Weights, as_weights, require_some_weight
+from adaspider_jax.data.table import Table
+from adaspider_jax.data.weights import Weights
 
 _STATIC = {"static": True}
 
@@ -128,6 +123,7 @@ class Shards(DataSource, Summable):
     weights: Weights | None
     mesh: Mesh = dataclasses.field(metadata=_STATIC)
     size: int = dataclasses.field(metadata=_STATIC)
+    masked: bool = dataclasses.field(default=True, metadata=_STATIC)
 
     @property
     def weighted(self) -> bool:  # type: ignore[override]
@@ -234,13 +230,15 @@ class Shards(DataSource, Summable):
                     Table(*own((self.padded.data, self.padded.factors), place)),
                 )
 
-    def traced_mean(self, block_mean: BlockMean) -> PyTree:
-        """The mean over all rows of what `block_mean` averages over some."""
+    def traced_mean(self, block_mean: BlockMean, stride: Any = None) -> PyTree:
+        """The mean over all rows, or the share of every `stride`-th block in it."""
 
-        def local(block_mean: BlockMean, rows: Padded) -> PyTree:
-            return jax.lax.pmean(rows.traced_mean(block_mean), self.mesh.axis_names)
+        def local(job: Any, rows: Padded) -> PyTree:
+            return jax.lax.pmean(rows.traced_mean(*job), self.mesh.axis_names)
 
-        return _on_each_device(self.mesh, local, block_mean, self.padded, same=True)
+        return _on_each_device(
+            self.mesh, local, (block_mean, stride), self.padded, same=True
+        )
 
 
 @functools.partial(Program, static=1)
@@ -255,104 +253,3 @@ def device_number() -> Any:
     """Tells the devices apart under `shard_map`, so that each has its own random draws."""
     axes = jax.sharding.get_abstract_mesh().manual_axes
     return jax.lax.axis_index(axes).astype(jnp.uint32) if axes else np.uint32(0)
-
-
-def with_auto_axes(mesh: Any) -> Any:
-    """The same devices, with arrays whose types say nothing of them."""
-    return Mesh(mesh.devices, mesh.axis_names) if isinstance(mesh, Mesh) else mesh
-
-
-def off_mesh(tree: PyTree) -> PyTree:
-    """`tree`, with every array that is on several devices brought to one."""
-
-    def fetch(leaf: Any) -> Any:
-        if isinstance(leaf, jax.Array) and isinstance(leaf.sharding, NamedSharding):
-            return jax.device_put(jax.device_get(leaf))
-        return leaf
-
-    return jax.tree.map(fetch, tree)
-
-
-def mesh_of(data: PyTree) -> Mesh | None:
-    """The mesh over which the user has already split some of `data`, if there is one."""
-    for leaf in jax.tree.leaves(data, is_leaf=conversion.is_one_array):
-        if isinstance(leaf, jax.Array) and not is_traced(leaf):
-            sharding = leaf.sharding
-            if isinstance(sharding, NamedSharding) and not sharding.is_fully_replicated:
-                return typing.cast(Mesh, sharding.mesh)
-    return None
-
-
-def as_shards(data: PyTree, weights: Any, mesh: Mesh, readings: Readings | None) -> Shards:
-    """Checks this process's rows, and deals them to its devices one device at a time."""
-    if not isinstance(mesh, Mesh):
-        raise TypeError(
-            f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}. Make one with "
-            "jax.make_mesh((jax.device_count(),), ('rows',))."
-        )
-    if is_traced((data, weights)):
-        raise TypeError(
-            "Rows cannot be dealt to a mesh under jit. Make the FiniteSum outside, and "
-            "hand it to jit as an argument."
-        )
-    hosts, sharding = Hosts(mesh), NamedSharding(mesh, P(mesh.axis_names))
-    devices = [device for device in mesh.devices.flat if device in mesh.local_devices]
-    table = hosts.attempt(lambda: Table(data, weights, readings))
-    hosts.require_same(
-        lambda: {
-            "the structure, row shapes or types of data": _outline_digest(table),
-            "whether they pass weights": table.weighted,
-        }
-    )
-    sizes, lengths, largests = zip(
-        *hosts.share(lambda: (table.size, -(-table.size // len(devices)), table.largest)),
-        strict=True,
-    )
-    size, length, unit = sum(sizes), max(lengths), max(largests)
-    require_some_weight(unit)
-    if size > MAX_ROWS:
-        raise ValueError(
-            f"The processes have {size} rows, and only {MAX_ROWS} can be counted. Group "
-            "several examples into each row."
-        )
-    total = sum(hosts.share(lambda: table.summed_weights(2**16, unit).sum()))
-    stand_in = hosts.attempt(lambda: table.rows(table.heaviest, table.heaviest + 1))
-    if not min(largests):  # Some host has no row that counts, and borrows one.
-        stand_in = jax.tree.map(lambda x: x[np.argmax(largests)], hosts.gather(stand_in))
-
-    def shard(start: int, stop: int, device: Any) -> Shards:
-        rows, own = table.padded(start, stop, length, stand_in, check=True)
-        own = own / unit * (mesh.size / total)
-        chances = None
-        if table.weighted:
-            chances = as_weights(own if own.any() else np.ones(length), length)
-        figures = (np.int32(sum(sizes[: hosts.index]) + start), np.int32(stop - start))
-        stacked = _stack_of_one(jax.device_get((*figures, own.sum(), chances)))
-        starts, counts, shares, chances = stacked
-        return jax.device_put(
-            Shards(
-                Padded(table.typed(rows), own * length),
-                starts,
-                counts,
-                shares,
-                chances,
-                mesh,
-                size,
-            ),
-            device,
-        )
-
-    def join(*parts: jax.Array) -> jax.Array:
-        shape = (mesh.size * len(parts[0]), *parts[0].shape[1:])
-        return jax.make_array_from_single_device_arrays(shape, sharding, list(parts))
-
-    edges = [table.size * i // len(devices) for i in range(len(devices) + 1)]
-    places = zip(itertools.pairwise(edges), devices, strict=True)
-    with jax.set_mesh(None):
-        parts = hosts.attempt(lambda: [shard(*span, device) for span, device in places])
-        return jax.tree.map(join, *parts)
-
-
-def _outline_digest(table: Table) -> str:
-    outline = jax.tree.map(lambda x: (x.shape, x.dtype.name), table.example)
-    return hashlib.sha256(repr(outline).encode()).hexdigest()

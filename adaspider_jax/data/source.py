@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from adaspider_jax._cache_keys import keyed_by_trace
 from adaspider_jax._chunks import MAX_COUNT
@@ -33,6 +34,10 @@ class Batch(NamedTuple):
         """The number of rows."""
         return jax.tree.leaves(self.rows)[0].shape[0]
 
+    def weight(self) -> jax.Array:
+        """The mean of the factors."""
+        return jnp.ones(()) if self.weights is None else self.weights.mean()
+
     def mean(self, block_mean: BlockMean) -> PyTree:
         """The mean over these rows of what `block_mean` averages over some."""
         return in_pieces(block_mean, self) if is_traced(self) else block_mean(self)
@@ -40,6 +45,25 @@ class Batch(NamedTuple):
     def each(self, for_each_row: BlockMean) -> PyTree:
         """A result for each row, stacked along the first axis."""
         return for_each_row(self)
+
+
+def replace_rows(rows: PyTree, kept: jax.Array, stand_in: PyTree) -> PyTree:
+    """`rows`, with the one row `stand_in` in place of each that is not `kept`."""
+
+    def replace(column: jax.Array, row: jax.Array) -> jax.Array:
+        chosen = jax.lax.broadcast_in_dim(kept, column.shape, (0,))
+        return jax.lax.select(chosen, column, jax.lax.broadcast(row, column.shape[:1]))
+
+    return jax.tree.map(replace, rows, stand_in)
+
+
+def with_stand_ins(block_mean: BlockMean, batch: Batch, sound: Any = False) -> PyTree:
+    """`block_mean(batch)`, with other rows for those that neither count nor are `sound`."""
+    kept, mean = (batch.weights != 0) | sound, jax.jit(lambda batch: block_mean(batch))
+    stand_in = jax.tree.map(lambda x: x[kept.argmax()], batch.rows)
+    batch = batch._replace(rows=replace_rows(batch.rows, kept, stand_in))
+    zeros = jax.tree.map(jnp.zeros_like, mean.eval_shape(batch))
+    return jax.lax.cond(kept.any(), mean, lambda _: zeros, batch)
 
 
 class Summable(abc.ABC):
@@ -92,12 +116,15 @@ class DataSource(abc.ABC):
         weighted: Whether the rows have weights.
         mesh: The devices over which the rows are dealt, or `None`.
         converted: Whether the rows have their types for good, whatever JAX's settings.
+        masked: Whether passes see other rows in place of those of weight zero. They do
+            unless the weights were traced, and so may have a derivative.
     """
 
     size: int
     weighted: bool
     mesh: jax.sharding.Mesh | None
     converted = True
+    masked = True
 
     @abc.abstractmethod
     def outline(self) -> "Arrays":
@@ -120,8 +147,12 @@ class DataSource(abc.ABC):
         return self.traced_mean(block_mean)
 
     @abc.abstractmethod
-    def traced_mean(self, block_mean: BlockMean) -> PyTree:
-        """`mean` as a part of a larger program."""
+    def traced_mean(self, block_mean: BlockMean, stride: Any = None) -> PyTree:
+        """`mean` inside a larger program, or the share of every `stride`-th block in it."""
+
+    def require_in_memory(self) -> None:
+        """Refuses rows that compiled code cannot read."""
+        return
 
     def compiled_mean(self, block_mean: BlockMean) -> PyTree:
         """`mean` in a program of its own, which is kept for the next call."""

@@ -32,7 +32,7 @@ _MAX_PIECES = 2**18
 
 _NOT_COMPILED = (
     "The data is outside memory, where code under jit, vmap or grad cannot read it, and "
-    "neither can run_epoch or problem.sample. Use minimize, call problem.value or "
+    "neither can solve, run_epoch or problem.sample. Use minimize, call problem.value or "
     "problem.grad outside jit, or load the data, as numpy.array(x) does."
 )
 
@@ -181,7 +181,11 @@ class Stream(DataSource):
         """The shapes that the rows would have on one device."""
         return self.resident.outline(self.size)
 
-    def traced_mean(self, block_mean: BlockMean) -> PyTree:
+    def require_in_memory(self) -> None:
+        """Refuses."""
+        raise TypeError(_NOT_COMPILED)
+
+    def traced_mean(self, block_mean: BlockMean, stride: Any = None) -> PyTree:
         """Refuses: only the host can read the rows."""
         raise TypeError(_NOT_COMPILED)
 

@@ -46,10 +46,11 @@ def as_weights(weights: Any, size: int) -> Weights:
     weights = weights / weights.max()
     weights = (weights / weights.mean()).astype(jax.dtypes.canonicalize_dtype(float))
     # A row that does not count in float32 counts in no precision.
-    weights = xp.where(weights.astype(np.float32) == 0, 0, weights)
+    if xp is np:
+        weights = np.where(weights.astype(np.float32) == 0, 0, weights)
     shares = xp.ceil(xp.asarray(weights, float) * (2**30 / size)).astype(np.uint32)
     tickets = shares.cumsum(dtype=np.uint32)
-    return jax.device_put(Weights(weights, tickets, weights.argmax()))
+    return Weights(weights, tickets, weights.argmax())
 
 
 def require_one_for_each_row(shape: tuple[int, ...], size: int) -> None:

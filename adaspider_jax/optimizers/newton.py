@@ -4,17 +4,19 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
-from adaspider_jax._trees import PyTree, wide_dtype, widen
+from adaspider_jax._trees import PyTree, precision, wide_dtype, widen
 from adaspider_jax.curvature import termination
+from adaspider_jax.curvature.objective import Rounding
 from adaspider_jax.curvature.report import Memory
 from adaspider_jax.curvature.traced import TracedObjective
 from adaspider_jax.estimators.contract import from_oracle
 from adaspider_jax.estimators.ledger import Ledger, SecondOrder
 from adaspider_jax.optimizers.named import named
-from adaspider_jax.problem.oracle import Oracle
+from adaspider_jax.problem.oracle import Oracle, masked_loss
 from adaspider_jax.steps.rule import Proximal
 
 
@@ -67,7 +69,10 @@ def _update(
     own, unflatten = ravel_pytree(widen(params))
     if not own.size:
         return params, state
-    objective = TracedObjective(oracle, params)
+    eps, problem = precision(params), oracle.problem.replace(loss=masked_loss(oracle))
+    objective = TracedObjective(
+        problem, params, Rounding(eps, np.array(eps, own.dtype), eps)
+    )
     point = objective.point(params, *oracle.full_if(state.ledger.due))
     first_loss = jnp.fmax(state.first_loss, point.loss)
     # Accelerators round float32 products to fewer bits unless told otherwise.

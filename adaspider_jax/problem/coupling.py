@@ -21,7 +21,7 @@ from adaspider_jax.problem import parameters
 from adaspider_jax.problem.loss import Loss
 from adaspider_jax.problem.parameters import DISTANCES, moved
 
-_ROWS = 8
+ROWS = 8
 _TYPES = {"bf16[": jnp.bfloat16, "f16[": jnp.float16, "f32[": jnp.float32}
 
 _GROWS = (
@@ -55,10 +55,10 @@ def require_separate_rows(
 
 def _sample(source: DataSource) -> PyTree:
     # With weights, more are drawn, since a row that does not count cannot be used.
-    count = min(source.size, _ROWS * (_ROWS if source.weighted else 1))
+    count = min(source.size, ROWS * (ROWS if source.weighted else 1))
     data, weights = source.take(np.random.default_rng(0).choice(source.size, count, False))
     dropped = np.zeros(count) if weights is None else np.asarray(weights) == 0
-    chosen = np.argsort(dropped, kind="stable")[:_ROWS]
+    chosen = np.argsort(dropped, kind="stable")[:ROWS]
 
     def on_host(column: jax.Array) -> Any:
         if jnp.issubdtype(column.dtype, jax.dtypes.prng_key):

@@ -12,14 +12,15 @@ from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
 from adaspider_jax._arguments import require_count
+from adaspider_jax._control_flow import any_lane, cond
 from adaspider_jax._promotion import promoting
-from adaspider_jax._trees import PyTree, as_arrays, is_traced, widen
+from adaspider_jax._trees import PyTree, all_finite, as_arrays, is_traced, widen
 from adaspider_jax.data import conversion, frames
 from adaspider_jax.data.arrays import to_device
 from adaspider_jax.data.conversion import is_stored
+from adaspider_jax.data.dealing import as_shards, mesh_of
 from adaspider_jax.data.sampling import seed_words
-from adaspider_jax.data.sharded import as_shards, mesh_of
-from adaspider_jax.data.source import Batch, DataSource
+from adaspider_jax.data.source import Batch, DataSource, with_stand_ins
 from adaspider_jax.data.stream import Stream
 from adaspider_jax.data.table import Readings, Table
 from adaspider_jax.problem import regularizers, second_order
@@ -97,7 +98,7 @@ class FiniteSum:
     @promoting
     def value(self, params: PyTree) -> jax.Array:
         """The mean loss over all rows, without any `prox` term."""
-        return self.source.mean(Partial(_value, self.loss, params))
+        return mean_of(self, _value, params)
 
     def grad(self, params: PyTree) -> PyTree:
         """The gradient of `value`."""
@@ -113,7 +114,7 @@ class FiniteSum:
     def evaluate(self, params: PyTree) -> Evaluation:
         """`value`, `grad` and the mean `aux` in one pass, all in float32 at least."""
         require_floating(params)
-        return self.source.mean(Partial(Loss.evaluate, self.loss, params))
+        return mean_of(self, Loss.evaluate, params)
 
     @promoting
     def hvp(self, params: PyTree, vector: PyTree) -> PyTree:
@@ -136,7 +137,7 @@ class FiniteSum:
                 f"the structure and shapes of params, {jax.tree.map(jnp.shape, params)}."
             )
         flat = ravel_pytree(widen(vector))[0]
-        product = self.source.mean(Partial(second_order.hvp, self.loss, params, flat))
+        product = mean_of(self, second_order.hvp, params, flat)
         return optax.tree.cast_like(ravel_pytree(widen(params))[1](product), params)
 
     @promoting
@@ -147,8 +148,7 @@ class FiniteSum:
         """
         require_floating(params)
         size = optax.tree.size(params)
-        rows = Partial(second_order.hvps, self.loss, as_arrays(params), jnp.eye(size), size)
-        matrix = self.source.mean(rows)
+        matrix = mean_of(self, second_order.hvps, as_arrays(params), jnp.eye(size), size)
         return (matrix + matrix.T) / 2
 
     @promoting
@@ -228,6 +228,30 @@ class FiniteSum:
         problem = object.__new__(cls)
         problem.loss, problem.source, problem.prox = children
         return problem
+
+
+def mean_of(
+    problem: FiniteSum, function: Callable[..., PyTree], params: PyTree, *operands: Any
+) -> PyTree:
+    """The mean of `function(loss, params, *operands, batch)`, with true derivatives."""
+    block_mean = Partial(function, problem.loss, params, *operands)
+    if not problem.source.masked:
+        block_mean = Partial(_unless_unsound, block_mean, problem.loss, params)
+    return problem.source.mean(block_mean)
+
+
+def _unless_unsound(block_mean: Any, loss: Loss, params: PyTree, batch: Batch) -> PyTree:
+    """A row of weight zero stays, for the derivative in its weight, unless it is NaN."""
+
+    def is_sound(rows: PyTree) -> jax.Array:
+        return all_finite(loss.evaluate(params, Batch(rows)))
+
+    sound = cond(
+        any_lane(~is_sound(batch.rows)),
+        lambda: jax.vmap(is_sound)(jax.tree.map(lambda x: x[:, None], batch.rows)),
+        lambda: jnp.ones(batch.size, bool),
+    )
+    return with_stand_ins(block_mean, batch, sound)
 
 
 def _value(loss: Loss, params: PyTree, batch: Batch) -> jax.Array:

@@ -15,6 +15,7 @@ from jax.tree_util import Partial
 
 from adaspider_jax import _jaxprs
 from adaspider_jax._cache_keys import Keyed
+from adaspider_jax._control_flow import when
 from adaspider_jax._trees import PyTree
 from adaspider_jax.data.hosts import Hosts
 from adaspider_jax.data.source import Batch, DataSource
@@ -33,23 +34,42 @@ def require_sound_integers(loss: Loss, params: PyTree, source: DataSource) -> No
 
     `loss` is a result of `trace_loss`.
     """
-    example = jax.tree.map(_row_outline, source.outline().data)
-    inputs = (params, example, loss.args)
-    leaves, structure = jax.tree.flatten(inputs)
-    key = (loss.function, structure, tuple((x.shape, x.dtype) for x in leaves))
-    inspector = _inspector(Keyed(key, (loss.function, jax.tree.map(_outline, inputs))))
+    inspector, inputs = _inspect(loss, params, source)
     if not inspector.sites:
         return
     hosts = Hosts(source.mesh)
     with Summation(source, hosts) as summation:
         shares = summation.of(Partial(inspector.ranges, params, loss.args))
         for number, site in enumerate(inspector.sites):
-            if not _is_suspect(site, *np.asarray(shares)[number]):
+            if not _is_suspect(site, *(np.asarray(shares)[number] > 0)):
                 continue
             for point, moved in _test_points(params):
-                test = Partial(inspector.matters, point, loss.args, number, moved)
+                mended = np.arange(len(inspector.sites)) == number
+                test = Partial(inspector.matters, point, loss.args, mended, moved)
                 if summation.of(Partial(_share, test)):
                     hosts.attempt(functools.partial(_refuse, site, test, inputs, source))
+
+
+def is_misread(loss: Loss, params: PyTree, source: DataSource) -> jax.Array:
+    """Under a trace, whether a misread integer changes some row's loss at `params`."""
+    inspector, _ = _inspect(loss, params, source)
+    if not inspector.sites:
+        return jnp.asarray(False)
+    seen = source.traced_mean(Partial(inspector.ranges, params, loss.args)) > 0
+    suspects = jnp.stack([_is_suspect(x, *seen[i]) for i, x in enumerate(inspector.sites)])
+    test = Partial(inspector.matters, params, loss.args, suspects, jnp.asarray(False))
+    return when(
+        suspects.any(),
+        lambda: source.traced_mean(Partial(_share, test)) > 0,
+        jnp.asarray(False),
+    )
+
+
+def _inspect(loss: Loss, params: PyTree, source: DataSource) -> tuple["_Inspector", PyTree]:
+    inputs = (params, jax.tree.map(_row_outline, source.outline().data), loss.args)
+    leaves, structure = jax.tree.flatten(inputs)
+    key = (loss.function, structure, tuple((x.shape, x.dtype) for x in leaves))
+    return _inspector(Keyed(key, (loss.function, jax.tree.map(_outline, inputs)))), inputs
 
 
 class _Inspector:
@@ -77,23 +97,23 @@ class _Inspector:
         """For each site, the share of rows below, at the start, just past and far past."""
 
         def of_row(row: PyTree) -> jax.Array:
-            _, seen = self._run((params, row, args), -1)
+            _, seen = self._run((params, row, args), np.zeros(len(self.sites), bool))
             return jnp.array([_places(site, seen.get(site)) for site in self.sites], float)
 
-        return jax.vmap(of_row)(batch.rows).mean(axis=0)
+        return (jax.vmap(of_row)(batch.rows).T * _counted(batch)).T.mean(axis=0)
 
     def matters(
-        self, params: PyTree, args: Any, number: Any, moved: Any, batch: Batch
+        self, params: PyTree, args: Any, sites: Any, moved: Any, batch: Batch
     ) -> jax.Array:
-        """For each row, whether mending one site changes its loss."""
+        """For each row, whether mending some `sites` changes its loss."""
 
-        def losses(number: Any) -> jax.Array:
-            return jax.vmap(lambda row: self._run((params, row, args), number)[0])(
+        def losses(sites: Any) -> jax.Array:
+            return jax.vmap(lambda row: self._run((params, row, args), sites)[0])(
                 batch.rows
             )
 
         # One compiled loop gives both, so a row that is not affected has the same bits.
-        plain, mended = jax.lax.map(losses, jnp.array([-1, number]))
+        plain, mended = jax.lax.map(losses, jnp.stack([jnp.zeros_like(sites), sites]))
         # A point that was moved may be outside the domain, which says nothing.
         return jnp.isfinite(mended) & (plain != mended) & (jnp.isfinite(plain) | ~moved)
 
@@ -103,7 +123,7 @@ class _Inspector:
         def edit(number: int, inner: Any, operands: list[Any], run: _jaxprs.Run) -> Any:
             site = self.sites[number]
             rest = run if inner is None else lambda operands: inner(operands, run)
-            results, values = site.run(operands, rest, mended == number)
+            results, values = site.run(operands, rest, mended[number])
             seen[site] = None if site.nested else values
             return results
 
@@ -126,11 +146,15 @@ def _places(site: Site, values: Any) -> list[Any]:
     return [test.any() for test in tests]
 
 
-def _is_suspect(site: Site, below: float, first: float, past: float, far: float) -> bool:
+def _is_suspect(site: Site, below: Any, first: Any, past: Any, far: Any) -> Any:
     if site.kind is Kind.DROPPED:
         # An id that selects nothing is padding or a baseline, unless ids count from 1.
-        return bool(past and not (first or far))
-    return bool(below or past)
+        return past & ~(first | far)
+    return below | past
+
+
+def _counted(batch: Batch) -> Any:
+    return True if batch.weights is None else batch.weights != 0
 
 
 def _test_points(params: PyTree) -> Iterator[tuple[PyTree, np.bool_]]:
@@ -142,7 +166,7 @@ def _test_points(params: PyTree) -> Iterator[tuple[PyTree, np.bool_]]:
 
 
 def _share(test: Callable[[Batch], jax.Array], batch: Batch) -> jax.Array:
-    return test(batch).mean(dtype=float)
+    return (test(batch) & _counted(batch)).mean(dtype=float)
 
 
 def _refuse(site: Site, test: Partial, inputs: PyTree, source: DataSource) -> None:

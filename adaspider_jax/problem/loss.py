@@ -36,7 +36,7 @@ class Loss:
     function: Callable[..., Any] = dataclasses.field(metadata={"static": True})
     has_aux: bool = dataclasses.field(default=False, metadata={"static": True})
     batched: bool = dataclasses.field(default=False, metadata={"static": True})
-    check: Callable[[PyTree], None] | None = dataclasses.field(
+    check: Callable[..., None] | None = dataclasses.field(
         default=None, metadata={"static": True}
     )
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adaspider_jax._trees import PyTree
+from adaspider_jax._trees import PyTree, is_traced
 from adaspider_jax.data import conversion
 from adaspider_jax.problem import models
 
@@ -120,7 +120,7 @@ def _is_numeric(leaf: Any) -> bool:
 
 
 def _require_finite(path: Any, leaf: Any) -> None:
-    if not np.isfinite(np.asarray(leaf)).all():
+    if not (is_traced(leaf) or np.isfinite(np.asarray(leaf)).all()):
         raise ValueError(f"{_name(path)} holds NaN or infinity. Start from finite values.")
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable
 from typing import Any, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
@@ -17,7 +16,6 @@ from adaspider_jax.curvature.objective import Objective, Point, Rounding
 from adaspider_jax.data import summation
 from adaspider_jax.data.blocks import block_size, count_blocks
 from adaspider_jax.data.hosts import Hosts
-from adaspider_jax.data.source import Batch
 from adaspider_jax.problem import regularizers, second_order
 from adaspider_jax.problem.layout import Layout, unflatten
 from adaspider_jax.problem.loss import Evaluation, Loss
@@ -50,7 +48,7 @@ class Executor(Objective):
     def __init__(
         self, prepared: Prepared, layout: Layout, rounding: Rounding, budget: Budget
     ) -> None:
-        problem, outline = prepared.problem, prepared.outline
+        self.prepared, problem, outline = prepared, prepared.problem, prepared.outline
         self.outline, self.layout, self.rounding = outline, layout, rounding
         self.x64, self.size, self.exact = jax.enable_x64.value, problem.size, True
         self._mesh, self._budget = problem.source.mesh, budget
@@ -251,9 +249,7 @@ def _with_weight(function: Callable[..., Any], **options: Any) -> Callable[..., 
     """`function` of a batch, and the batch's mean weight."""
 
     def both(*operands: Any) -> tuple[jax.Array, jax.Array]:
-        batch: Batch = operands[-1]
-        weight = jnp.ones(()) if batch.weights is None else batch.weights.mean()
-        return function(*operands, **options), weight
+        return function(*operands, **options), operands[-1].weight()
 
     return both
 

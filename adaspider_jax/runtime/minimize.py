@@ -18,8 +18,8 @@ from adaspider_jax._promotion import promoting, users_rules
 from adaspider_jax._trees import PyTree, host_norm, is_staging, is_traced, to_host
 from adaspider_jax.curvature.objective import Point
 from adaspider_jax.data.conversion import NeedsMoreBitsError
+from adaspider_jax.data.dealing import mesh_of, off_mesh, with_auto_axes
 from adaspider_jax.data.sampling import seed_words
-from adaspider_jax.data.sharded import mesh_of, off_mesh, with_auto_axes
 from adaspider_jax.problem import parameters
 from adaspider_jax.problem.coupling import require_separate_rows
 from adaspider_jax.problem.finite_sum import FiniteSum

@@ -16,7 +16,7 @@ from adaspider_jax.curvature.objective import Point
 from adaspider_jax.problem.loss import Evaluation
 from adaspider_jax.runtime import programs
 from adaspider_jax.runtime.executor import Executor, in_own_precision
-from adaspider_jax.solver.iterate import Iterate, keyed_optimizer
+from adaspider_jax.solver.iterate import Iterate
 
 
 class Stepper:
@@ -31,11 +31,8 @@ class Stepper:
     ) -> None:
         self.executor, self.x64 = executor, executor.x64
         self._batch_size, self._seed = batch_size, seed
-        local = executor.problem.replace(source=executor.problem.source.outline())
         with jax.enable_x64(self.x64):
-            self._optimizer = keyed_optimizer(
-                optimizer, local, executor.outline, batch_size
-            )
+            self._optimizer = executor.prepared.keyed(optimizer, batch_size)
         self._chunk = executor.chunk_size((self._optimizer, batch_size))
         self._take_steps = programs.stepper(executor.size)
         self._exits = contextlib.ExitStack()

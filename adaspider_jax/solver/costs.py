@@ -1,6 +1,5 @@
 """What a stopping test costs, from the sizes of a problem alone."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from adaspider_jax.curvature import dense, krylov
@@ -24,13 +23,14 @@ class Costs(NamedTuple):
         size: The rows.
         parameters: The entries of the trained parameters.
         operations: The equations in the trace of a gradient.
-        nonlinear: Whether a gradient keeps more values for a row than the row has.
+        nonlinear: Whether the parameters are many for a matrix, and a gradient keeps more
+            values for a row than the row has.
     """
 
     size: int
     parameters: int
     operations: int
-    nonlinear: Callable[[], bool]
+    nonlinear: bool
 
     @property
     def first_stride(self) -> int:
@@ -53,7 +53,7 @@ class Costs(NamedTuple):
         compiling = _NEGLIGIBLE / 4 * max(1, self.operations / _SHORT_TRACE) ** 2
         if (size + 4 * count) * count**2 <= compiling:
             return 6.0
-        each = 2.0 if count > 2 * CHEAP and self.nonlinear() else 0.5
+        each = 2.0 if self.nonlinear else 0.5
         return 6 + each * count / stride**0.5 + count**2 / size
 
     def needs_matrix(self, passes: float) -> bool:
@@ -62,4 +62,4 @@ class Costs(NamedTuple):
         Many features that are both correlated and uncentred take thousands of products.
         """
         slow = passes > 3 * krylov.MAX_PRODUCTS
-        return slow and self.parameters <= dense.LARGEST_MATRIX and not self.nonlinear()
+        return slow and self.parameters <= dense.LARGEST_MATRIX and not self.nonlinear

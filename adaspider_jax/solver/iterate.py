@@ -4,13 +4,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
-from adaspider_jax._cache_keys import Keyed, digest
+from adaspider_jax._cache_keys import Keyed
 from adaspider_jax._trees import PyTree
 from adaspider_jax.data.source import Batch
 from adaspider_jax.estimators.ledger import Ledger, Safeguarded, find, is_due, spent
-from adaspider_jax.optimizers.named import Named
 from adaspider_jax.problem.finite_sum import FiniteSum
 from adaspider_jax.problem.loss import Evaluation
 from adaspider_jax.problem.oracle import Oracle
@@ -24,24 +22,6 @@ class Iterate(NamedTuple):
     params: PyTree
     state: PyTree
     step: jax.Array
-
-
-def keyed_optimizer(
-    optimizer: optax.GradientTransformation,
-    problem: FiniteSum,
-    params: PyTree,
-    batch_size: int,
-) -> Keyed:
-    """`optimizer` as it stands now, with any schedule that it reads."""
-    if isinstance(optimizer, Named) and optimizer.recipe:
-        return Keyed(optimizer.recipe, optimizer)
-
-    def first_step(problem: FiniteSum, params: PyTree) -> Any:
-        oracle = problem.sample(params, 0, batch_size)
-        return take_step(optimizer, oracle, optimizer.init(params))
-
-    closed, outputs = jax.make_jaxpr(first_step, return_shape=True)(problem, params)
-    return Keyed(digest(closed) + str(jax.tree.structure(outputs)), optimizer)
 
 
 def start(optimizer: Keyed, params: PyTree) -> Iterate:

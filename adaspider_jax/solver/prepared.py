@@ -6,17 +6,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.extend import core
 
+from adaspider_jax._cache_keys import Keyed, digest
 from adaspider_jax._jaxprs import nodes
 from adaspider_jax._trees import PyTree, count_entries, precision
+from adaspider_jax.curvature.dense import LARGEST_MATRIX
 from adaspider_jax.curvature.model import FLOAT64_EPS
 from adaspider_jax.data.source import Batch
+from adaspider_jax.optimizers.named import Named
 from adaspider_jax.problem import regularizers
 from adaspider_jax.problem.finite_sum import FiniteSum
 from adaspider_jax.problem.second_order import stored_per_row
 from adaspider_jax.problem.traced_loss import trace_loss
-from adaspider_jax.solver.costs import Costs
+from adaspider_jax.solver.costs import CHEAP, Costs
+from adaspider_jax.solver.step import take_step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,8 +71,22 @@ class Prepared:
     @property
     def costs(self) -> Costs:
         """The sizes that decide between epochs and tests."""
-        sizes = self.problem.size, count_entries(self.outline)
-        return Costs(*sizes, _count_operations(self.trace), self._is_nonlinear)
+        count = count_entries(self.outline)
+        nonlinear = 2 * CHEAP < count <= LARGEST_MATRIX and self._is_nonlinear()
+        return Costs(self.problem.size, count, _count_operations(self.trace), nonlinear)
+
+    def keyed(self, optimizer: optax.GradientTransformation, batch_size: int) -> Keyed:
+        """`optimizer` as it stands now, with any schedule that it reads."""
+        if isinstance(optimizer, Named) and optimizer.recipe:
+            return Keyed(optimizer.recipe, optimizer)
+
+        def first_step(problem: FiniteSum, params: PyTree) -> Any:
+            oracle = problem.sample(params, 0, batch_size)
+            return take_step(optimizer, oracle, optimizer.init(params))
+
+        local = self.problem.replace(source=self.problem.source.outline())
+        closed, outputs = jax.make_jaxpr(first_step, return_shape=True)(local, self.outline)
+        return Keyed(digest(closed) + str(jax.tree.structure(outputs)), optimizer)
 
     def _is_nonlinear(self) -> bool:
         problem, known = self.problem, _known_nonlinear(self.trace)

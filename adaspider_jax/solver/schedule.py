@@ -44,6 +44,11 @@ class Policy(NamedTuple):
             return cls(True, math.inf, final)
         return cls(bool(find(Safeguarded, state)), 0.0, final)
 
+    @property
+    def tests_only(self) -> bool:
+        """Whether the optimizer's own steps are those of the test."""
+        return self.newton_price == math.inf
+
     def keeps(self, report: Report) -> Array:
         """Whether the point that a test reached counts.
 
@@ -221,7 +226,6 @@ class Schedule(NamedTuple):
     def is_over(self, finding: Array, policy: Policy) -> Array:
         """Whether what a test has just found ends the run."""
         xp = namespace(self.idle)
-        alone = policy.newton_price == math.inf
         return ~self.follow & xp.select(
             [
                 (finding == Finding.OPTIMUM) | (finding == Finding.RUNAWAY),
@@ -230,7 +234,7 @@ class Schedule(NamedTuple):
             ],
             [
                 xp.asarray(policy.final),
-                self.exhausted | alone,
+                self.exhausted | policy.tests_only,
                 self.motionless & (not policy.leads),
             ],
             True,

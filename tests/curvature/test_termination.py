@@ -7,13 +7,16 @@ import pytest
 
 import adaspider_jax as asj
 from adaspider_jax.curvature import dense, termination
+from adaspider_jax.curvature.objective import Rounding
 from adaspider_jax.curvature.report import Finding, Memory
 from adaspider_jax.curvature.traced import TracedObjective
 from tests import problems
 
+EPS = 2.0**-52
+
 
 def examine(problem, params):
-    objective = TracedObjective(problem.oracle(params, [0]), params)
+    objective = TracedObjective(problem, params, Rounding(EPS, np.array(EPS), EPS))
     point = objective.evaluate(params)
     return termination.examine(objective, point, point.loss, Memory.start(params))
 
