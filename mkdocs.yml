@@ -14,6 +14,8 @@ nav:
       - Data: data.md
       - Sample weights: weights.md
       - Non-smooth terms: prox.md
+      - Fitting a likelihood: likelihood.md
+      - Under jit, vmap and grad: solve.md
       - Flax and Equinox: models.md
       - Recipes: recipes.md
   - Large problems:

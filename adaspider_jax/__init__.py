@@ -22,6 +22,8 @@ from adaspider_jax.optimizers.svrg import svrg
 from adaspider_jax.problem.finite_sum import FiniteSum
 from adaspider_jax.problem.oracle import Oracle
 from adaspider_jax.runtime.checkpoints.store import CheckpointError
+from adaspider_jax.runtime.covariance import covariance
+from adaspider_jax.runtime.estimate import Covariance
 from adaspider_jax.runtime.minimize import minimize
 from adaspider_jax.runtime.plotting import plot
 from adaspider_jax.runtime.result import ConvergenceWarning, History, Record, Result
@@ -35,6 +37,7 @@ from adaspider_jax.steps.rule import StepRule, descend_by, scale_by
 __all__ = [
     "CheckpointError",
     "ConvergenceWarning",
+    "Covariance",
     "EpochInfo",
     "FiniteSum",
     "History",
@@ -50,6 +53,7 @@ __all__ = [
     "adaspider_diag",
     "adasvrg",
     "autospider",
+    "covariance",
     "descend_by",
     "estimate_by_page",
     "estimate_by_spider",

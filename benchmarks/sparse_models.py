@@ -26,7 +26,7 @@ from sklearn.linear_model import Lasso, LogisticRegression
 from sklearn.preprocessing import scale
 
 import adaspider_jax as asj
-from benchmarks.datasets import libsvm
+from benchmarks.harness.datasets import libsvm
 
 GAP = 1e-5
 # The L1 strength, as a share of the least one that makes every coefficient zero.

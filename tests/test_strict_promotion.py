@@ -40,6 +40,15 @@ def test_a_step_and_an_epoch_of_every_method(name):
     assert stepped[0].dtype == epoch[0].dtype == START.dtype
 
 
+def test_solve_its_derivative_and_covariance():
+    def fit(weights):
+        return asj.solve(logistic, START, DATA, weights=weights, prox=asj.prox.l1(0.1)).loss
+
+    assert jax.eval_shape(jax.grad(fit), DATA[1] ** 2).shape == (200,)
+    params = asj.minimize(logistic, START, DATA).params
+    assert asj.covariance(asj.FiniteSum(logistic, DATA), params).std_errors.max() < 1
+
+
 def test_the_users_loss_is_still_held_to_the_rules():
     with pytest.raises(ValueError, match="rank_promotion"):
         asj.minimize(lambda w, x: (w * x).sum(), np.zeros((2, 5)), DATA[0])

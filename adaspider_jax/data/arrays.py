@@ -67,9 +67,9 @@ class Arrays(Blocks, DataSource):
         """All rows are one part."""
         return contextlib.nullcontext(lambda: iter([Part(self, count_blocks(self.size))]))
 
-    def tables(self) -> Iterator[tuple[int, Table]]:
+    def tables(self) -> Iterator[tuple[range, Table]]:
         """All rows are one table."""
-        yield 0, Table(self.data, self.weights and self.weights.values)
+        yield range(self.size), Table(self.data, self.weights and self.weights.values)
 
     def take(self, indices: Any) -> Batch:
         """The rows at uniformly drawn `indices`, weighted to stay unbiased."""

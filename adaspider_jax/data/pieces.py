@@ -13,6 +13,24 @@ from adaspider_jax._trees import PyTree, RunningSum
 WORKING_BYTES = 2**28
 
 
+def piece_length(function: Callable[[Any], PyTree], batch: Any) -> int:
+    """How many rows of `batch` the `function` may take at once."""
+
+    def needed(count: int) -> int:
+        rows = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), batch
+        )
+        return working_bytes(jax.make_jaxpr(function)(rows))
+
+    length, whole = batch.size, needed(batch.size)
+    if whole <= WORKING_BYTES or length == 1:
+        return length
+    # What one row needs is mostly shared by all, as the gradient is.
+    least = needed(1)
+    each = max(1, (whole - least) // (length - 1))
+    return min(length, max(1, max(WORKING_BYTES, least - each) // each))
+
+
 def in_pieces(mean: Callable[[Any], PyTree], batch: Any) -> PyTree:
     """`mean(batch)`, a few rows at a time if all at once take too much memory."""
 
@@ -21,12 +39,8 @@ def in_pieces(mean: Callable[[Any], PyTree], batch: Any) -> PyTree:
 
     shared = jax.jit(lambda batch: mean(batch))  # Each shape is traced only once.
     whole = shared.trace(batch)
-    length, needed = batch.size, working_bytes(whole.jaxpr)
-    if needed > WORKING_BYTES and length > 1:
-        # What one row needs is mostly shared by all, as the gradient is.
-        least = working_bytes(shared.trace(rows(0, 1)).jaxpr)
-        each = max(1, (needed - least) // (length - 1))
-        length = min(length, max(1, max(WORKING_BYTES, least - each) // each))
+    fits = working_bytes(whole.jaxpr) <= WORKING_BYTES
+    length = batch.size if fits else piece_length(shared, batch)
     if length == batch.size:
         return shared(batch)
 

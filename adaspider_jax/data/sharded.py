@@ -214,7 +214,7 @@ class Shards(DataSource, Summable):
         """All rows are one part, whose blocks the devices work through side by side."""
         return contextlib.nullcontext(lambda: iter([Part(self, count_blocks(self.length))]))
 
-    def tables(self) -> Iterator[tuple[int, Table]]:
+    def tables(self) -> Iterator[tuple[range, Table]]:
         """A table for each of this process's devices."""
 
         def own(tree: PyTree, place: int) -> PyTree:
@@ -226,7 +226,7 @@ class Shards(DataSource, Summable):
             )
             if count:
                 yield (
-                    int(start),
+                    range(start, start + count),
                     Table(*own((self.padded.data, self.padded.factors), place)),
                 )
 

@@ -101,6 +101,8 @@ class Part(NamedTuple):
     blocks: int
 
 
+# A range or an array. Any further rows of a table are padding.
+RowNumbers = Any
 # Gives the parts of one pass, in order.
 Parts = Callable[[], Iterator[Part]]
 # Maps the number of a step to the source of its mini-batch, and to how many steps from
@@ -167,8 +169,8 @@ class DataSource(abc.ABC):
         """Opens the rows for passes that the host drives."""
 
     @abc.abstractmethod
-    def tables(self) -> Iterator[tuple[int, Table]]:
-        """This process's rows on the host, each run with the number of its first row."""
+    def tables(self) -> Iterator[tuple[RowNumbers, Table]]:
+        """This process's rows on the host, in tables that come with their rows' numbers."""
 
     def fit(self, batch_size: int) -> int:
         """The size of the mini-batch that a request for `batch_size` rows gives."""

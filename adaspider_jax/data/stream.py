@@ -168,9 +168,9 @@ class Stream(DataSource):
             finally:
                 over.set()  # Nobody needs the buffer that is being read ahead.
 
-    def tables(self) -> Iterator[tuple[int, Table]]:
+    def tables(self) -> Iterator[tuple[range, Table]]:
         """All rows are one table."""
-        yield 0, self._table
+        yield range(self.size), self._table
 
     @property
     def resident(self) -> Arrays:

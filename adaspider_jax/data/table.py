@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 import numbers
+import operator
 import os
 import threading
 from collections.abc import Iterable, Iterator
@@ -252,6 +253,19 @@ class Table:
             return filled
 
         return jax.tree.map(pad, self.columns, stand_in), weights
+
+    def runs(
+        self, length: int, stand_in: PyTree
+    ) -> Iterator[tuple[int, int, PyTree, np.ndarray]]:
+        """The start and stop of each run of `length` rows, and the run `padded`."""
+        read = max(1, self.read_length // length) * length
+        for first, last in self.spans(read):
+            room = -(-(last - first) // length) * length
+            part = self.padded(first, last, room, stand_in, check=False)
+            for start in range(first, last, length):
+                run = operator.itemgetter(slice(start - first, start - first + length))
+                rows, weights = jax.tree.map(run, part)
+                yield start, min(start + length, last), rows, weights
 
     def _check_weights(self) -> None:
         require_one_for_each_row(self._weights.shape, self.size)

@@ -78,6 +78,21 @@ def from_oracle(
     )
 
 
+@jax.custom_jvp
+def without_derivative(tree: PyTree) -> PyTree:
+    """`tree`, for steps that search and branch, and so may not be differentiated."""
+    return tree
+
+
+@without_derivative.defjvp
+def _refuse_derivative(*_: Any) -> Any:
+    raise TypeError(
+        "The steps of autospider and newton cannot be differentiated, because they search "
+        "and branch. Use asj.solve, whose answer has exact derivatives, or differentiate "
+        "through a method such as asj.adaspider()."
+    )
+
+
 def finite_or_zero(tree: PyTree) -> PyTree:
     """`tree`, or zeros if any leaf holds NaN or infinity."""
     finite = all_finite(tree)

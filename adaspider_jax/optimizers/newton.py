@@ -13,7 +13,7 @@ from adaspider_jax.curvature import termination
 from adaspider_jax.curvature.objective import Rounding
 from adaspider_jax.curvature.report import Memory
 from adaspider_jax.curvature.traced import TracedObjective
-from adaspider_jax.estimators.contract import from_oracle
+from adaspider_jax.estimators.contract import from_oracle, without_derivative
 from adaspider_jax.estimators.ledger import Ledger, SecondOrder
 from adaspider_jax.optimizers.named import named
 from adaspider_jax.problem.oracle import Oracle, masked_loss
@@ -73,7 +73,7 @@ def _update(
     objective = TracedObjective(
         problem, params, Rounding(eps, np.array(eps, own.dtype), eps)
     )
-    point = objective.point(params, *oracle.full_if(state.ledger.due))
+    point = objective.point(params, *without_derivative(oracle.full_if(state.ledger.due)))
     first_loss = jnp.fmax(state.first_loss, point.loss)
     # Accelerators round float32 products to fewer bits unless told otherwise.
     with jax.default_matmul_precision(

@@ -27,7 +27,7 @@ from adaspider_jax.problem import regularizers, second_order
 from adaspider_jax.problem.checks import PendingChecks
 from adaspider_jax.problem.loss import Evaluation, Loss
 from adaspider_jax.problem.oracle import Oracle
-from adaspider_jax.problem.parameters import require_floating
+from adaspider_jax.problem.parameters import require_floating, unlabelled
 
 
 @jax.tree_util.register_pytree_node_class
@@ -82,6 +82,8 @@ class FiniteSum:
             raise TypeError("args must be a tuple. Write one argument as args=(value,).")
         regularizers.require_valid(prox)
         frames.require_same_order(data=data, weights=weights)
+        # What the user gave, for work in float64. It does not pass through `jit`.
+        self.given, self.narrowed = (data, weights), not jax.enable_x64.value
         self.readings: Readings = {}
         self.source = as_source(data, weights, mesh, self.readings)
         unchecked = Loss(conversion.as_arguments(args), loss, has_aux, batched)
@@ -98,7 +100,7 @@ class FiniteSum:
     @promoting
     def value(self, params: PyTree) -> jax.Array:
         """The mean loss over all rows, without any `prox` term."""
-        return mean_of(self, _value, params)
+        return mean_of(self, _value, unlabelled(params))
 
     def grad(self, params: PyTree) -> PyTree:
         """The gradient of `value`."""
@@ -108,12 +110,12 @@ class FiniteSum:
     def value_and_grad(self, params: PyTree) -> tuple[jax.Array, PyTree]:
         """`value` and `grad` in one pass."""
         value, grad, _ = self.evaluate(params)
-        return value, optax.tree.cast_like(grad, as_arrays(params))
+        return value, optax.tree.cast_like(grad, as_arrays(unlabelled(params)))
 
     @promoting
     def evaluate(self, params: PyTree) -> Evaluation:
         """`value`, `grad` and the mean `aux` in one pass, all in float32 at least."""
-        require_floating(params)
+        require_floating(params := unlabelled(params))
         return mean_of(self, Loss.evaluate, params)
 
     @promoting
@@ -129,8 +131,8 @@ class FiniteSum:
             >>> float(problem.hvp(0.0, 10.0))
             40.0
         """
-        require_floating(params)
-        params = as_arrays(params)
+        require_floating(params := unlabelled(params))
+        params, vector = as_arrays(params), unlabelled(vector)
         if jax.tree.map(jnp.shape, vector) != jax.tree.map(jnp.shape, params):
             raise ValueError(
                 f"vector has shapes {jax.tree.map(jnp.shape, vector)}. Pass a pytree with "
@@ -146,7 +148,7 @@ class FiniteSum:
 
         It is in float32 at least, and takes one pass over the rows.
         """
-        require_floating(params)
+        require_floating(params := unlabelled(params))
         size = optax.tree.size(params)
         matrix = mean_of(self, second_order.hvps, as_arrays(params), jnp.eye(size), size)
         return (matrix + matrix.T) / 2
@@ -227,6 +229,7 @@ class FiniteSum:
         """Rebuilds the problem without checks, since JAX passes placeholders too."""
         problem = object.__new__(cls)
         problem.loss, problem.source, problem.prox = children
+        problem.given, problem.narrowed = (None, None), False
         return problem
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
 from adaspider_jax import _jaxprs
@@ -51,13 +52,17 @@ def require_sound_integers(loss: Loss, params: PyTree, source: DataSource) -> No
 
 
 def is_misread(loss: Loss, params: PyTree, source: DataSource) -> jax.Array:
-    """Under a trace, whether a misread integer changes some row's loss at `params`."""
+    """Under a trace, whether a misread integer changes some row's loss near `params`."""
     inspector, _ = _inspect(loss, params, source)
     if not inspector.sites:
         return jnp.asarray(False)
     seen = source.traced_mean(Partial(inspector.ranges, params, loss.args)) > 0
     suspects = jnp.stack([_is_suspect(x, *seen[i]) for i, x in enumerate(inspector.sites)])
-    test = Partial(inspector.matters, params, loss.args, suspects, jnp.asarray(False))
+    # Entries of a table that are equal at `params` would hide a wrong choice between them.
+    x, unflatten = ravel_pytree(params)
+    steps = parameters.DISTANCES[1] * jnp.cos(jnp.arange(len(x), dtype=x.dtype))
+    near = unflatten(jnp.where(x == 0, steps**2, x * (1 + steps)))
+    test = Partial(inspector.matters, near, loss.args, suspects, jnp.asarray(False))
     return when(
         suspects.any(),
         lambda: source.traced_mean(Partial(_share, test)) > 0,
@@ -172,15 +177,14 @@ def _share(test: Callable[[Batch], jax.Array], batch: Batch) -> jax.Array:
 def _refuse(site: Site, test: Partial, inputs: PyTree, source: DataSource) -> None:
     """Raises for the first of this process's rows that fails the `test`."""
     compiled, (params, _, args) = jax.jit(lambda test, rows: test(Batch(rows))), inputs
-    for first, table in source.tables():
+    for numbers, table in source.tables():
         length = min(table.size, table.read_length, _SEARCHED_AT_ONCE)
-        for start, stop in table.spans(length):
-            rows, weights = table.padded(start, stop, length, table.example, check=False)
+        for start, _, rows, weights in table.runs(length, table.example):
             failed = np.asarray(compiled(test, table.typed(rows))) & (weights > 0)
             if failed.any():
                 at = int(failed.argmax())
                 row = jax.tree.map(lambda x, at=at: x[at], rows)
-                raise ValueError(_message(site, (params, row, args), first + start + at))
+                raise ValueError(_message(site, (params, row, args), numbers[start + at]))
 
 
 def _message(site: Site, inputs: PyTree, row: int) -> str:

@@ -1,5 +1,6 @@
 """Checks the parameters, and parts those that are trained from the rest."""
 
+import itertools
 import numbers
 from typing import Any
 
@@ -44,9 +45,7 @@ def split(params: PyTree, trainable: PyTree = None) -> tuple[PyTree, PyTree]:
     Leaves that are neither arrays nor numbers are fixed, and so is all that a model's
     own library would not train. Arrays keep all of their bits.
     """
-    params = jax.tree.map_with_path(
-        _as_leaf, params, is_leaf=lambda x: models.is_model(x) or conversion.is_one_array(x)
-    )
+    params = jax.tree.map_with_path(_as_leaf, params, is_leaf=_is_unit)
     eligible = jax.tree.map(
         lambda x: models.trained(x) if models.is_model(x) else _is_numeric(x),
         params,
@@ -90,6 +89,37 @@ def merge(first: PyTree, second: PyTree) -> PyTree:
     )
 
 
+def labelled(start: PyTree, found: PyTree) -> PyTree:
+    """`found`, with the labels of each pandas series or frame in `start`."""
+
+    def label(own: Any, part: PyTree) -> PyTree:
+        if part is None or not hasattr(own, "iloc"):
+            return part
+        return type(own)(np.array(part), *own.axes)
+
+    return jax.tree.map(label, start, found, is_leaf=_is_unit)
+
+
+def unlabelled(params: PyTree) -> PyTree:
+    """`params` with an array for each pandas series or frame."""
+    return jax.tree.map(lambda x: np.asarray(x) if hasattr(x, "iloc") else x, params)
+
+
+def names(params: PyTree) -> list[str]:
+    """A name for each entry: its path in the pytree, and then its labels or its place."""
+    found = []
+    for path, leaf in jax.tree.leaves_with_path(params):
+        array = jax.tree_util.keystr(path, simple=True, separator=".")
+        axes = getattr(leaf, "axes", None)
+        for place in itertools.product(*(axes or map(range, np.shape(leaf)))):
+            entry = ", ".join(map(str, place))
+            if axes and not array:
+                found.append(entry)
+            else:
+                found.append((array or "params") + f"[{entry}]" * bool(place))
+    return found
+
+
 def moved(params: PyTree, distance: float, random: np.random.Generator) -> PyTree:
     """A random point near `params`. Entries keep their signs, unless they are zero."""
 
@@ -103,6 +133,10 @@ def moved(params: PyTree, distance: float, random: np.random.Generator) -> PyTre
 def is_array(leaf: Any) -> bool:
     """Whether `leaf` is a JAX or NumPy array."""
     return isinstance(leaf, jax.Array | np.ndarray)
+
+
+def _is_unit(node: Any) -> bool:
+    return models.is_model(node) or conversion.is_one_array(node)
 
 
 def _as_leaf(path: Any, leaf: Any) -> Any:

@@ -107,14 +107,19 @@ def hvps(
     return jax.lax.fori_loop(0, -(-count // width), fill, jnp.zeros_like(vectors))
 
 
+def scores(loss: Loss, params: PyTree, basis: Any, shift: Any, batch: Batch) -> jax.Array:
+    """For each row, without its weight, basisᵀ·(its gradient + shift)."""
+    gradients = loss.per_example_grad(params, Batch(batch.rows))
+    return (jax.vmap(lambda tree: ravel_pytree(tree)[0])(gradients) + shift) @ basis
+
+
 def outer_products(
     loss: Loss, params: PyTree, basis: Any, shift: Any, batch: Batch
 ) -> jax.Array:
-    """The weighted mean of s·sᵀ, where s = basisᵀ·(a row's gradient + shift)."""
-    gradients = loss.per_example_grad(params, Batch(batch.rows))
-    scores = (jax.vmap(lambda tree: ravel_pytree(tree)[0])(gradients) + shift) @ basis
-    weighted = scores if batch.weights is None else scores * batch.weights[:, None]
-    return weighted.T @ scores / batch.size
+    """The weighted mean outer product of the `scores`."""
+    each = scores(loss, params, basis, shift, batch)
+    weighted = each if batch.weights is None else each * batch.weights[:, None]
+    return weighted.T @ each / batch.size
 
 
 def stored_per_row(loss: Loss, params: PyTree, batch: Batch) -> int:

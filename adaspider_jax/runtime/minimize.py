@@ -145,7 +145,7 @@ def minimize(
             problem = FiniteSum(loss, data, args, mesh=mesh, **options)
             size = problem.source.fit(choose_batch_size(batch_size, problem.size))
             method = (optimizer, size, seed)
-            precisions = Precisions(problem, (data, weights), layout, frozen, method)
+            precisions = Precisions(problem, layout, frozen, method)
             return problem, parameters.convert((given, frozen)), size, precisions
 
         layout = Layout(given)
@@ -200,7 +200,7 @@ def minimize(
         errors: Any = np.geterr()
 
         def whole(x: np.ndarray) -> PyTree:
-            return parameters.merge(layout.as_given(x), frozen)
+            return parameters.labelled(params, parameters.merge(layout.as_given(x), frozen))
 
         def observe(record: Record, point: Point) -> bool:
             show(record)

@@ -46,12 +46,12 @@ class Precisions:
     def __init__(
         self,
         problem: FiniteSum,
-        rows: tuple[PyTree, Any],
         layout: Layout,
         fixed: PyTree,
         method: tuple[optax.GradientTransformation | None, int, np.ndarray],
     ) -> None:
-        """`rows` is the data and the weights, and `method` the arguments of a `Stepper`."""
+        """`method` holds the arguments of a `Stepper`."""
+        rows = problem.given
         self._problem, self._rows, self._fixed = problem, rows, fixed
         optimizer, batch_size, seed = method
         self._method = (autospider() if optimizer is None else optimizer, batch_size, seed)
@@ -122,9 +122,8 @@ class Precisions:
         if jax.default_backend() == "tpu":
             return None
         with jax.enable_x64(True):
-            if not self.narrow.x64 and (
-                self._rounded_data or source.weighted or not source.converted
-            ):
+            inexact = self._rounded_data or source.weighted or not source.converted
+            if inexact and problem.narrowed:
                 problem = problem.replace(
                     source=as_source(*self._rows, source.mesh, problem.readings)
                 )

@@ -53,7 +53,9 @@ def with_derivatives(
         values = {i: leaves[i] for i in changes}
 
         def rebuilt(values: dict[int, Any]) -> FiniteSum:
-            return jax.tree.unflatten(structure, [values.get(i, x) for i, x in enumerate(leaves)])
+            return jax.tree.unflatten(
+                structure, [values.get(i, x) for i, x in enumerate(leaves)]
+            )
 
         def derivative(function: Callable[[FiniteSum], Any]) -> Any:
             return jax.jvp(lambda values: function(rebuilt(values)), (values,), (changes,))

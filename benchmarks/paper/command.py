@@ -24,10 +24,3 @@ def run(name, options, measure, report):
         for results in measure(options):
             path.write_text(json.dumps(results))
     report(json.loads(path.read_text()), path.with_suffix(".png"))
-
-
-def print_table(header, rows):
-    """Prints Markdown."""
-    print()
-    for row in (header, ["---"] * len(header), *rows):
-        print("|", " | ".join(map(str, row)), "|")

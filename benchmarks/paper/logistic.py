@@ -5,7 +5,7 @@ import numpy as np
 import optax
 
 import adaspider_jax as asj
-from benchmarks import datasets
+from benchmarks.harness import datasets
 from benchmarks.paper import command, race
 
 # Each method, and the step that its grid is around.

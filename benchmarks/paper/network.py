@@ -18,7 +18,8 @@ import numpy as np
 import optax
 
 import adaspider_jax as asj
-from benchmarks import datasets
+from benchmarks.harness import datasets
+from benchmarks.harness.tables import table
 from benchmarks.paper import command
 
 WIDTHS = (784, 512, 512, 10)
@@ -161,7 +162,7 @@ def report(results, image):
         ]
 
     rows = [row(name, run["rate"], run["records"][1:]) for name, run in runs.items()]
-    command.print_table(["method", "step", "epochs", "passes", *titles.values()], rows)
+    table(["method", "step", "epochs", "passes", *titles.values()], rows)
 
 
 def main():

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import adaspider_jax as asj
-from benchmarks.paper.command import print_table
+from benchmarks.harness.tables import table
 
 SEARCH_SEED, SEEDS = 0, np.arange(1, 6)
 # As many steps run side by side as seeds, so that both use one compiled program.
@@ -94,4 +94,4 @@ def print_tables(results):
     methods = list(next(iter(results.values())))
     for cell in (summary, lambda entry: f"{entry['step']:.0e}" if entry["step"] else "–"):
         rows = [[m, *(cell(entries[m]) for entries in results.values())] for m in methods]
-        print_table(["method", *results], rows)
+        table(["method", *results], rows)

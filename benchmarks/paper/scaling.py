@@ -11,7 +11,8 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 import adaspider_jax as asj
-from benchmarks import datasets
+from benchmarks.harness import datasets
+from benchmarks.harness.tables import table
 from benchmarks.paper import command
 from benchmarks.paper.race import SEEDS
 
@@ -90,7 +91,7 @@ def report(results, image):
 
     rows = [[f"{n:,}", *(f"{c[i] / n:.0f}" for c in columns)] for i, n in enumerate(sizes)]
     slopes = (np.polyfit(np.log(sizes), np.log(column), 1)[0] for column in columns)
-    command.print_table(header, [*rows, ["exponent", *(f"{s:.2f}" for s in slopes)]])
+    table(header, [*rows, ["exponent", *(f"{s:.2f}" for s in slopes)]])
 
 
 def main():

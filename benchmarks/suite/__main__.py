@@ -6,7 +6,8 @@ from pathlib import Path
 
 import jax
 
-from benchmarks.suite import ours, peers, problems
+from benchmarks.harness import problems
+from benchmarks.suite import ours, peers
 from benchmarks.suite.tables import report
 
 

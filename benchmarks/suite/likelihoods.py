@@ -24,8 +24,8 @@ from sklearn.mixture import GaussianMixture
 from statsmodels.miscmodels.ordinal_model import OrderedModel
 
 import adaspider_jax as asj
-from benchmarks.suite import reference
-from benchmarks.suite.tables import table
+from benchmarks.harness import reference
+from benchmarks.harness.tables import table
 
 
 class Fit(NamedTuple):

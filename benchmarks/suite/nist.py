@@ -16,7 +16,7 @@ import scipy.optimize
 from jax.numpy import arctan, cos, exp, pi, sin
 
 import adaspider_jax as asj
-from benchmarks.suite.tables import table
+from benchmarks.harness.tables import table
 
 
 def _rational(b, x):

@@ -14,8 +14,9 @@ from adaspider_jax.optimizers.autospider import (
     preconditioner,
     snapshot,
 )
-from benchmarks.suite import ours, problems
-from benchmarks.suite.tables import number, table
+from benchmarks.harness import problems
+from benchmarks.harness.tables import number, table
+from benchmarks.suite import ours
 
 PROBLEMS = ("a9a-l2", "huber", "digits", "heavy_squares", "low_rank")
 BUDGET = 500

@@ -2,17 +2,9 @@
 
 import numpy as np
 
-from benchmarks.suite import peers, problems
-
-
-def table(header, rows):
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(row) + " |")
-    print()
-
-
-def number(value, digits=0):
-    return f"{value:.{digits}f}" if value is not None and np.isfinite(value) else "–"
+from benchmarks.harness import problems
+from benchmarks.harness.tables import number, table
+from benchmarks.suite import peers
 
 
 def report(names, theirs, mine):

@@ -13,9 +13,9 @@ import warnings
 import numpy as np
 
 import adaspider_jax as asj
-from benchmarks.suite import reference
-from benchmarks.suite.reference import logistic, squares
-from benchmarks.suite.tables import table
+from benchmarks.harness import reference
+from benchmarks.harness.reference import logistic, squares
+from benchmarks.harness.tables import table
 
 # The numbers of rows and of parameters, and the seeds.
 NARROW = [(2000, size, seed) for size in (4, 12, 40) for seed in range(100, 112)]

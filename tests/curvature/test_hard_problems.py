@@ -12,8 +12,8 @@ import scipy.optimize
 from sklearn.linear_model import Lasso
 
 import adaspider_jax as asj
-from benchmarks.suite import reference
-from benchmarks.suite.reference import squares
+from benchmarks.harness import reference
+from benchmarks.harness.reference import squares
 
 
 def peak(p, example):

@@ -8,8 +8,8 @@ import pytest
 
 import adaspider_jax as asj
 from adaspider_jax.runtime import precisions, stepper
-from benchmarks.suite import reference
-from benchmarks.suite.reference import squares
+from benchmarks.harness import reference
+from benchmarks.harness.reference import squares
 from tests import problems
 
 RNG = np.random.default_rng(0)

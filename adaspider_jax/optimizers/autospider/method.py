@@ -8,7 +8,7 @@ import optax
 
 from adaspider_jax._control_flow import cond, when
 from adaspider_jax._trees import PyTree, ratio, wide_dtype
-from adaspider_jax.estimators.contract import from_oracle
+from adaspider_jax.estimators.contract import from_oracle, without_derivative
 from adaspider_jax.estimators.ledger import Ledger, Safeguarded
 from adaspider_jax.optimizers.autospider.flat_oracle import FlatOracle
 from adaspider_jax.optimizers.autospider.hessian_sample import MAX_DENSE, HessianSample
@@ -92,7 +92,7 @@ def _update(
     )
 
     due, sampling = ledger.due, state.sample.active
-    full = oracle.full_if(due)
+    full = without_derivative(oracle.full_if(due))
     state = when(due, lambda: _review(state, flat, full), state)
     state = when(sampling, lambda: _sample(state, flat, oracle), state)
     target, done, inner = _step(state, flat, oracle, fresh=due | sampling)

@@ -212,5 +212,32 @@ def test_bad_input_is_named():
         fit((HOLED, Y), mesh=explicit())
     with pytest.raises(TypeError, match="make_mesh"):
         fit(mesh=jax.devices())
-    with pytest.raises(TypeError, match="under jit"):
-        jax.jit(lambda x: asj.FiniteSum(logistic, (x, Y), mesh=explicit()).size)(X)
+
+
+def test_solve_deals_traced_rows_and_differentiates():
+    def total(weights, x, mesh):
+        options = {"weights": weights, "mesh": mesh, "optimizer": asj.newton()}
+        return asj.solve(logistic, np.zeros(5), (x, Y), **options).params.sum()
+
+    weights = np.arange(len(Y)) % 3.0
+    slopes = jax.jit(jax.value_and_grad(total), static_argnums=2)
+    (spread, slope), (single, expected) = (
+        slopes(weights, X, m) for m in (explicit(), None)
+    )
+    np.testing.assert_allclose(spread, single, atol=1e-4)
+    np.testing.assert_allclose(slope, expected, atol=1e-5)
+    assert asj.solve(logistic, np.zeros(5), (X, Y), mesh=explicit()).converged
+
+
+def test_covariance_is_that_of_one_device():
+    params, clusters = (
+        asj.minimize(logistic, np.zeros(5), (X, Y)).params,
+        np.arange(len(Y)) % 50,
+    )
+    spread, single = (
+        asj.covariance(
+            asj.FiniteSum(logistic, (X, Y), mesh=mesh), params, clusters=clusters
+        )
+        for mesh in (explicit(), None)
+    )
+    np.testing.assert_allclose(spread.matrix, single.matrix, rtol=1e-5)

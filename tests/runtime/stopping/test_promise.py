@@ -13,8 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import adaspider_jax as asj
-from benchmarks.suite import reference, regressions, uncentred
-from benchmarks.suite.reference import logistic, poisson, squares
+from benchmarks.harness import reference
+from benchmarks.harness.reference import logistic, poisson, squares
+from benchmarks.suite import regressions, uncentred
 from tests import glm, problems
 
 UNITS = np.geomspace(1e-3, 1e3, glm.D)

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from sklearn import datasets as bundled
 
-from benchmarks import datasets
+from benchmarks.harness import datasets
 
 
 class Problem(NamedTuple):

@@ -1,0 +1,1 @@
+"""What the benchmarks share: problems, peers, the judge of an answer, and clocks."""
