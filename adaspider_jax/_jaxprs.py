@@ -67,6 +67,7 @@ def replay(
     consts: Sequence[Any],
     inputs: Sequence[Any],
     edits: Mapping[Place, Edit],
+    evaluate: Callable[[core.JaxprEqn, list[Any]], list[Any]] = bind,
 ) -> list[Any]:
     """Runs a trace with `edits`. A call that holds one loses any rule of its own."""
     entered = {place[:end] for place in edits for end in range(1, len(place), 2)}
@@ -87,7 +88,7 @@ def replay(
 
     def applier(equation: core.JaxprEqn, place: Place) -> Run:
         if place not in entered:
-            return lambda operands: bind(equation, operands)
+            return lambda operands: evaluate(equation, operands)
 
         def runner(number: int, body: Any) -> Run:
             consts = getattr(body, "consts", ())

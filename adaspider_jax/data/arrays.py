@@ -13,9 +13,10 @@ import numpy as np
 
 from adaspider_jax._trees import PyTree, is_traced
 from adaspider_jax.data import conversion
-from adaspider_jax.data.blocks import Blocks, count_blocks
+from adaspider_jax.data.blocks import Blocks, block_size_for
 from adaspider_jax.data.sampling import random_below
 from adaspider_jax.data.source import Batch, DataSource, Part, Parts, replace_rows
+from adaspider_jax.data.sparse_rows import is_sparse_rows
 from adaspider_jax.data.table import Table
 from adaspider_jax.data.weights import Weights, as_weights
 
@@ -32,6 +33,7 @@ class Arrays(Blocks, DataSource):
     data: PyTree
     weights: Weights | None
     masked: bool = dataclasses.field(default=True, metadata={"static": True})
+    longest: int | None = dataclasses.field(default=None, metadata={"static": True})
     mesh = None
 
     @property
@@ -52,7 +54,19 @@ class Arrays(Blocks, DataSource):
                 (size or self.size, *column.shape[1:]), column.dtype
             )
 
-        return Arrays(jax.tree.map(shape, self.data), None)
+        return Arrays(jax.tree.map(shape, self.data, is_leaf=is_sparse_rows), None)
+
+    def typical_row(self) -> Batch:
+        """The shapes of a batch of one row, as it is held."""
+        return Batch(
+            jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype), self.data
+            )
+        )
+
+    def for_parameters(self, count: int) -> "Arrays":
+        """The same rows, in blocks that suit so many parameters."""
+        return dataclasses.replace(self, longest=block_size_for(count, self.row_entries))
 
     @property
     def partial_sums(self) -> int:
@@ -61,11 +75,11 @@ class Arrays(Blocks, DataSource):
             return 1
         size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.data))
         count = 2 ** int(math.log2(max(1, size / _PARTIAL_SUM_BYTES)))
-        return min(count, _MOST_PARTIAL_SUMS, count_blocks(self.size))
+        return min(count, _MOST_PARTIAL_SUMS, self.count_blocks())
 
     def parts(self) -> contextlib.AbstractContextManager[Parts]:
         """All rows are one part."""
-        return contextlib.nullcontext(lambda: iter([Part(self, count_blocks(self.size))]))
+        return contextlib.nullcontext(lambda: iter([Part(self, self.count_blocks())]))
 
     def tables(self) -> Iterator[tuple[range, Table]]:
         """All rows are one table."""
@@ -85,7 +99,8 @@ class Arrays(Blocks, DataSource):
             return dataclasses.replace(self, masked=True).block(0, self.size)
         if self.weights is None:
             return Batch(self._gather(random_below(seed, step, count, self.size)))
-        return Batch(self._gather(self.weights.draw(seed, step, count)))
+        rows, mean = self._gather(self.weights.draw(seed, step, count)), self.weights.mean
+        return Batch(rows, None if mean is None else jnp.full(count, mean))
 
     def block(self, start: Any, count: int) -> Batch:
         """`count` consecutive rows."""
@@ -109,6 +124,7 @@ class Padded(Blocks):
 
     data: PyTree
     factors: Any
+    longest: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def size(self) -> int:
@@ -135,8 +151,11 @@ def to_device(data: PyTree, weights: Any = None) -> Arrays:
         conversion.map_named(
             lambda x, n: conversion.require_finite(x, n, counted), data, "data"
         )
-    # Unlike `device_put`, `jnp.asarray` would copy the copies.
-    data, weights = jax.tree.map(
-        lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), (data, weights)
+    return on_device(Arrays(data, weights, masked))
+
+
+def on_device(tree: PyTree) -> PyTree:
+    """`tree` with JAX's arrays. Unlike `device_put`, `jnp.asarray` would copy copies."""
+    return jax.tree.map(
+        lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), tree
     )
-    return Arrays(data, weights, masked)

@@ -13,16 +13,18 @@ from adaspider_jax._trees import PyTree, RunningSum, wide_dtype, widen
 from adaspider_jax.data.pieces import in_pieces
 from adaspider_jax.data.source import Batch, BlockMean, Summable
 
+_ENTRIES_PER_PARAMETER = 32
+
 
 def block_size() -> int:
     """Rows in a block: few enough for a CPU's cache, or enough to fill an accelerator."""
     return 1024 if jax.default_backend() == "cpu" else 8192
 
 
-def count_blocks(size: int, filled: int | None = None) -> int:
-    """The number of blocks in `size` rows, or of those that hold the first `filled`."""
-    count = -(-size // block_size())
-    return count if filled is None else min(count, -(-filled // (size // count)))
+def block_size_for(parameters: int, row_entries: float) -> int:
+    """More, where the work that every block does on all parameters would swamp its rows."""
+    wanted = _ENTRIES_PER_PARAMETER * parameters / max(row_entries, 1)
+    return block_size() * max(1, int(wanted) // block_size())
 
 
 def zero_sum(like: PyTree, *stacked: int) -> RunningSum:
@@ -36,12 +38,22 @@ class Blocks(Summable):
 
     All blocks have one length, and so need one program. Where that does not divide the
     rows, neighbours share a row and count it half each.
+
+    Attributes:
+        longest: The most rows in a block, if not `block_size()`.
     """
+
+    longest: int | None
 
     @property
     @abc.abstractmethod
     def size(self) -> int:
         """The number of rows."""
+
+    def count_blocks(self, filled: int | None = None) -> int:
+        """The number of blocks, or of those that hold the first `filled` rows."""
+        count = -(-self.size // (self.longest or block_size()))
+        return count if filled is None else min(count, -(-filled // (self.size // count)))
 
     @abc.abstractmethod
     def block(self, start: Any, count: int) -> Batch:
@@ -49,7 +61,7 @@ class Blocks(Summable):
 
     def share(self, block_mean: BlockMean, index: Any) -> PyTree:
         """The share that one block has in the mean."""
-        count = count_blocks(self.size)
+        count = self.count_blocks()
         length, longer = divmod(self.size, count)
         if not longer:
             batch = self.block(index * length, length)
@@ -96,7 +108,7 @@ class Blocks(Summable):
 
     def traced_mean(self, block_mean: BlockMean, stride: Any = None) -> PyTree:
         """The mean over all rows, or the share of every `stride`-th block in it."""
-        count = count_blocks(self.size)
+        count = self.count_blocks()
         if count == 1:
             return self.share(block_mean, 0)
         return self.add_blocks(block_mean, None, 0, count, stride).total

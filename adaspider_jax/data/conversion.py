@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from adaspider_jax._trees import PyTree, is_stream, is_traced
-from adaspider_jax.data import frames, memory
+from adaspider_jax.data import frames, memory, sparse
 from adaspider_jax.data.sampling import MAX_ROWS
 
 # Enough for Python's work on each column of a frame not to show. At a power of two, the
@@ -48,6 +48,9 @@ def loses_digits(tree: PyTree) -> bool:
             return any(is_rounded(column) for _, column in frames.columns(leaf, ""))
         if frames.is_series(leaf):
             leaf = frames.values(leaf)
+        if sparse.is_sparse(leaf):
+            leaf = np.asarray(sparse.stored_values(leaf))
+            leaf = leaf.astype(float) if leaf.dtype.kind in "iu" else leaf
         dtype = getattr(leaf, "dtype", None)
         if isinstance(leaf, jax.Array) and dtype != np.float64:
             return False
@@ -72,7 +75,7 @@ def loses_digits(tree: PyTree) -> bool:
 def is_one_array(node: Any) -> bool:
     """Whether `node` is meant as one array, though JAX would look inside it."""
     if not isinstance(node, list):
-        return _is_sparse(node) or is_stream(node)
+        return sparse.is_sparse(node) or is_stream(node)
     while isinstance(node, list | tuple) and node:
         node = node[0]
     return isinstance(node, numbers.Number | np.generic | str | list)
@@ -129,12 +132,8 @@ def as_numbers(value: Any, name: str) -> Any:
     """`value` as a JAX or NumPy array of numbers, with all of its bits."""
     if isinstance(value, jax.Array):
         return value
-    if _is_sparse(value):
-        raise TypeError(
-            f"{name} is a sparse matrix, which JAX cannot index by row. Call .toarray() "
-            "or .todense() if that fits in memory, or pass padded index and value "
-            "arrays: see 'Sparse features' in docs/large-data.md."
-        )
+    if sparse.is_sparse(value):
+        raise TypeError(f"{name} is sparse, which only data may be. Call .todense().")
     if isinstance(value, Iterable) and not (
         hasattr(value, "__array__") or isinstance(value, Sequence | Mapping)
     ):
@@ -168,10 +167,6 @@ def as_numbers(value: Any, name: str) -> Any:
         f"{name} holds text, dates or objects (dtype {array.dtype}), not numbers. "
         "Encode it, as pandas.get_dummies does, or convert it with .astype(float)."
     )
-
-
-def _is_sparse(node: Any) -> bool:
-    return hasattr(type(node), "todense")
 
 
 def _from_frame(frame: Any, name: str) -> np.ndarray:

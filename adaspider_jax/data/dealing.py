@@ -55,7 +55,7 @@ def as_shards(data: PyTree, weights: Any, mesh: Mesh, readings: Readings | None)
             "jax.make_mesh((jax.device_count(),), ('rows',))."
         )
     if is_staging() or is_traced((data, weights)):
-        return _deal_traced(to_device(data, weights), mesh)
+        return deal(to_device(data, weights), mesh)
     hosts, sharding = Hosts(mesh), NamedSharding(mesh, P(mesh.axis_names))
     devices = [device for device in mesh.devices.flat if device in mesh.local_devices]
     table = hosts.attempt(lambda: Table(data, weights, readings))
@@ -114,12 +114,14 @@ def as_shards(data: PyTree, weights: Any, mesh: Mesh, readings: Readings | None)
         return jax.tree.map(join, *parts)
 
 
-def _deal_traced(rows: Arrays, mesh: Mesh) -> Shards:
-    """Deals rows that the host cannot see. Across hosts, they are those of all."""
+def deal(rows: Arrays, mesh: Mesh) -> Shards:
+    """Deals rows that are on a device, or traced. Across hosts, they are those of all."""
     size, count = rows.size, mesh.size
     length = -(-size // count)
     places = jnp.arange(count * length)
-    data = jax.tree.map(lambda x: x[jnp.minimum(places, size - 1)], rows.data)
+    data = jax.tree.map(
+        lambda x: x[jnp.minimum(places, size - 1)], rows.block(0, size).rows
+    )
     weights = jnp.ones(size) if rows.weights is None else rows.weights.values
     own = jnp.pad(weights, (0, len(places) - size)).reshape(count, length) * (count / size)
     chances = None
@@ -129,7 +131,7 @@ def _deal_traced(rows: Arrays, mesh: Mesh) -> Shards:
     starts = jnp.arange(count, dtype=jnp.int32) * length
     figures = starts, jnp.clip(size - starts, 0, length), own.sum(axis=1), chances
     padded = Padded(data, own.ravel() * length)
-    shards = Shards(padded, *figures, mesh, size, masked=not rows.weighted)
+    shards = Shards(padded, *figures, mesh, size, masked=rows.masked)
     return jax.device_put(shards, NamedSharding(mesh, P(mesh.axis_names)))
 
 

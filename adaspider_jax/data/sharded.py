@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 from adaspider_jax._programs import Program
 from adaspider_jax._trees import PyTree, RunningSum, is_traced
 from adaspider_jax.data.arrays import Arrays, Padded
-from adaspider_jax.data.blocks import count_blocks, zero_sum
+from adaspider_jax.data.blocks import block_size, block_size_for, zero_sum
 from adaspider_jax.data.sampling import random_below
 from adaspider_jax.data.source import Batch, BlockMean, DataSource, Part, Parts, Summable
 from adaspider_jax.data.table import Table
@@ -77,6 +77,10 @@ class ShardedBatch:
     weights: jax.Array
     mesh: Mesh = dataclasses.field(metadata=_STATIC)
     size: int = dataclasses.field(metadata=_STATIC)
+
+    def scaled(self, factor: float) -> "ShardedBatch":
+        """With each row's loss multiplied by `factor`."""
+        return dataclasses.replace(self, weights=factor * self.weights)
 
     def mean(self, block_mean: BlockMean) -> PyTree:
         """The mean over these rows of what `block_mean` averages over some."""
@@ -139,6 +143,21 @@ class Shards(DataSource, Summable):
         """The shapes that the rows would have on one device."""
         return Arrays(self.padded.data, None).outline(self.size)
 
+    def typical_row(self) -> Batch:
+        """The shapes of a batch of one row, as it is held."""
+        return Arrays(self.padded.data, None).typical_row()
+
+    def for_parameters(self, count: int) -> "Shards":
+        """The same rows, in blocks that suit so many parameters."""
+        longest = block_size_for(count, self.row_entries)
+        return dataclasses.replace(
+            self, padded=dataclasses.replace(self.padded, longest=longest)
+        )
+
+    def count_blocks(self) -> int:
+        """The number of blocks on each device."""
+        return -(-self.length // (self.padded.longest or block_size()))
+
     def fit(self, batch_size: int) -> int:
         """`batch_size` rounded up, so that all devices draw the same number of rows."""
         return min(self.size, -(-batch_size // self.mesh.size) * self.mesh.size)
@@ -146,7 +165,7 @@ class Shards(DataSource, Summable):
     def draw(self, seed: Any, step: Any, count: int) -> ShardedBatch:
         """A mini-batch drawn with replacement, or every row if `count` allows."""
         count = self.fit(count)
-        if count == self.size:
+        if count >= self.size:
             return ShardedBatch(self.padded.data, self.padded.factors, self.mesh, count)
         each = count // self.mesh.size
 
@@ -212,7 +231,7 @@ class Shards(DataSource, Summable):
 
     def parts(self) -> contextlib.AbstractContextManager[Parts]:
         """All rows are one part, whose blocks the devices work through side by side."""
-        return contextlib.nullcontext(lambda: iter([Part(self, count_blocks(self.length))]))
+        return contextlib.nullcontext(lambda: iter([Part(self, self.count_blocks())]))
 
     def tables(self) -> Iterator[tuple[range, Table]]:
         """A table for each of this process's devices."""

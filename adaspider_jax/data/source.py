@@ -3,7 +3,7 @@
 import abc
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from adaspider_jax._cache_keys import keyed_by_trace
 from adaspider_jax._chunks import MAX_COUNT
 from adaspider_jax._programs import Program
-from adaspider_jax._trees import PyTree, RunningSum, is_traced
+from adaspider_jax._trees import PyTree, RunningSum, count_entries, is_traced
 from adaspider_jax.data.pieces import in_pieces
 from adaspider_jax.data.table import Table
 
@@ -33,6 +33,11 @@ class Batch(NamedTuple):
     def size(self) -> int:
         """The number of rows."""
         return jax.tree.leaves(self.rows)[0].shape[0]
+
+    def scaled(self, factor: float) -> "Batch":
+        """With each row's loss multiplied by `factor`."""
+        weights = jnp.ones(self.size) if self.weights is None else self.weights
+        return self if factor == 1 else self._replace(weights=factor * weights)
 
     def weight(self) -> jax.Array:
         """The mean of the factors."""
@@ -171,6 +176,19 @@ class DataSource(abc.ABC):
     @abc.abstractmethod
     def tables(self) -> Iterator[tuple[RowNumbers, Table]]:
         """This process's rows on the host, in tables that come with their rows' numbers."""
+
+    def typical_row(self) -> Batch:
+        """The shapes of a batch of one row, as it is held."""
+        return self.example()
+
+    @property
+    def row_entries(self) -> float:
+        """The numbers that a row holds."""
+        return count_entries(self.typical_row())
+
+    def for_parameters(self, count: int) -> Self:
+        """The same rows, in blocks that suit so many parameters."""
+        return self
 
     def fit(self, batch_size: int) -> int:
         """The size of the mini-batch that a request for `batch_size` rows gives."""

@@ -115,7 +115,7 @@ class Stream(DataSource):
         self._checked += index == self._checked
         factors = weights / self._table.largest * (length / self._running_weight[-1])
         rows = jax.device_put(Padded(self._table.typed(rows), factors))
-        return Part(rows, blocks.count_blocks(length, stop - start))
+        return Part(rows, rows.count_blocks(stop - start))
 
     def steps_per_buffer(self, batch_size: int) -> int | None:
         """Enough to draw as many rows as were read for it. `None` if it holds them all."""

@@ -19,11 +19,19 @@ class Weights(NamedTuple):
         tickets: Their running sum in whole numbers, which unlike floats add exactly.
         heaviest: A row that counts. It stands in for those that do not, because a
             weight of zero hides a row's loss but not its NaN gradient.
+        mean: Their mean, if they are a `part` of the weights and it is not 1.
     """
 
     values: jax.Array
     tickets: jax.Array
     heaviest: jax.Array
+    mean: jax.Array | None = None
+
+    def part(self, rows: np.ndarray) -> "Weights":
+        """Those of some `rows`, at the same scale."""
+        values = self.values[rows]
+        tickets = _tickets(values, len(self.values))
+        return Weights(values, tickets, values.argmax(), values.mean())
 
     def draw(self, seed: Any, step: Any, count: int) -> jax.Array:
         """`count` row numbers, each in proportion to its weight."""
@@ -48,9 +56,13 @@ def as_weights(weights: Any, size: int) -> Weights:
     # A row that does not count in float32 counts in no precision.
     if xp is np:
         weights = np.where(weights.astype(np.float32) == 0, 0, weights)
+    return Weights(weights, _tickets(weights, size), weights.argmax())
+
+
+def _tickets(weights: Any, size: int) -> Any:
+    xp: Any = jnp if is_traced(weights) else np
     shares = xp.ceil(xp.asarray(weights, float) * (2**30 / size)).astype(np.uint32)
-    tickets = shares.cumsum(dtype=np.uint32)
-    return Weights(weights, tickets, weights.argmax())
+    return shares.cumsum(dtype=np.uint32)
 
 
 def require_one_for_each_row(shape: tuple[int, ...], size: int) -> None:

@@ -17,6 +17,7 @@ from adaspider_jax._cache_keys import Keyed
 from adaspider_jax._programs import Program
 from adaspider_jax._trees import PyTree, is_traced, widen
 from adaspider_jax.data.source import DataSource
+from adaspider_jax.data.sparse_rows import densified
 from adaspider_jax.problem import parameters
 from adaspider_jax.problem.loss import Loss
 from adaspider_jax.problem.parameters import DISTANCES, moved
@@ -66,7 +67,7 @@ def _sample(source: DataSource) -> PyTree:
             return jax.random.wrap_key_data(on_host(words), impl=impl)
         return np.asarray(column)[chosen]
 
-    return jax.tree.map(on_host, data)
+    return densified(jax.tree.map(on_host, data))
 
 
 def _require_mean(

@@ -15,12 +15,14 @@ from adaspider_jax._arguments import require_count
 from adaspider_jax._control_flow import any_lane, cond
 from adaspider_jax._promotion import promoting
 from adaspider_jax._trees import PyTree, all_finite, as_arrays, is_traced, widen
-from adaspider_jax.data import conversion, frames
+from adaspider_jax.data import conversion, frames, sparse
 from adaspider_jax.data.arrays import to_device
 from adaspider_jax.data.conversion import is_stored
 from adaspider_jax.data.dealing import as_shards, mesh_of
 from adaspider_jax.data.sampling import seed_words
 from adaspider_jax.data.source import Batch, DataSource, with_stand_ins
+from adaspider_jax.data.sparse_rows import is_sparse_rows
+from adaspider_jax.data.stratifying import as_strata
 from adaspider_jax.data.stream import Stream
 from adaspider_jax.data.table import Readings, Table
 from adaspider_jax.problem import regularizers, second_order
@@ -41,7 +43,7 @@ class FiniteSum:
         loss: Returns one scalar for one example, penalties included, and the same
             one each time it gets the same arguments.
         data: A pytree of arrays that share their first axis. NumPy arrays, data
-            frames and series, and nested lists of numbers each count as one array.
+            frames and series, sparse matrices, and nested lists each count as one array.
             If any is a `numpy.memmap`, an HDF5 or Zarr array or the like, the rows
             stay where they are, and the methods that read them work only outside `jit`.
         args: Further arguments of `loss`. They are traced, so that new values
@@ -179,7 +181,8 @@ class FiniteSum:
             key: A JAX key or an integer.
             batch_size: How many rows to draw, with replacement and in proportion to
                 any weights. From `size` up, every row is taken once. On a mesh it is
-                rounded up to a multiple of the number of devices.
+                rounded up to a multiple of the number of devices, and with sparse data to
+                one row for each class of lengths.
             step: Each step gives another mini-batch from the same key.
         """
         require_count("batch_size", batch_size)
@@ -207,7 +210,8 @@ class FiniteSum:
                 "let problem.sample draw the rows."
             )
         frames.require_same_order(batch=batch)
-        leaves = jax.tree.leaves(conversion.map_named(conversion.as_array, batch, "batch"))
+        batch = conversion.map_named(_as_rows, batch, "batch")
+        leaves = jax.tree.leaves(batch, is_leaf=is_sparse_rows)
         columns, structure = jax.tree.flatten(self.source.outline().data)
         shapes, expected = ([x.shape[1:] for x in xs] for xs in (leaves, columns))
         if shapes != expected:
@@ -240,7 +244,7 @@ def mean_of(
     block_mean = Partial(function, problem.loss, params, *operands)
     if not problem.source.masked:
         block_mean = Partial(_unless_unsound, block_mean, problem.loss, params)
-    return problem.source.mean(block_mean)
+    return problem.source.for_parameters(optax.tree.size(params)).mean(block_mean)
 
 
 def _unless_unsound(block_mean: Any, loss: Loss, params: PyTree, batch: Batch) -> PyTree:
@@ -257,6 +261,14 @@ def _unless_unsound(block_mean: Any, loss: Loss, params: PyTree, batch: Batch) -
     return with_stand_ins(block_mean, batch, sound)
 
 
+def _as_rows(leaf: Any, name: str) -> Any:
+    if not sparse.is_sparse(leaf):
+        return conversion.as_array(leaf, name)
+    if is_traced(leaf):
+        return sparse.from_traced(leaf, name)
+    return sparse.padded(sparse.as_csr(leaf, name))
+
+
 def _value(loss: Loss, params: PyTree, batch: Batch) -> jax.Array:
     return loss.mean(params, batch)[0]
 
@@ -267,13 +279,16 @@ def as_source(
     mesh: jax.sharding.Mesh | None,
     readings: Readings | None = None,
 ) -> DataSource:
-    """The checked rows: over a mesh, outside memory, or on one device.
+    """The checked rows: sparse, over a mesh, outside memory, or on one device.
 
     Rows outside memory must agree with any earlier `readings`.
     """
     mesh = mesh_of(data) if mesh is None else mesh
+    leaves = jax.tree.leaves(data, is_leaf=conversion.is_one_array)
+    if any(map(sparse.is_sparse, leaves)):
+        return as_strata(data, weights[:] if is_stored(weights) else weights, mesh)
     if mesh is not None:
         return as_shards(data, weights, mesh, readings)
-    if any(map(is_stored, jax.tree.leaves(data, is_leaf=conversion.is_one_array))):
+    if any(map(is_stored, leaves)):
         return Stream(Table(data, weights, readings))
     return to_device(data, weights[:] if is_stored(weights) else weights)

@@ -20,10 +20,12 @@ from adaspider_jax._control_flow import when
 from adaspider_jax._trees import PyTree
 from adaspider_jax.data.hosts import Hosts
 from adaspider_jax.data.source import Batch, DataSource
+from adaspider_jax.data.sparse_rows import densified
 from adaspider_jax.data.summation import Summation
 from adaspider_jax.problem import parameters
 from adaspider_jax.problem.integer_sites import Kind, Origin, Site, find_sites
 from adaspider_jax.problem.loss import Loss
+from adaspider_jax.problem.sparsify import sparsified
 from adaspider_jax.problem.traced_loss import TracedLoss
 
 _SEARCHED_AT_ONCE = 1024
@@ -105,7 +107,7 @@ class _Inspector:
             _, seen = self._run((params, row, args), np.zeros(len(self.sites), bool))
             return jnp.array([_places(site, seen.get(site)) for site in self.sites], float)
 
-        return (jax.vmap(of_row)(batch.rows).T * _counted(batch)).T.mean(axis=0)
+        return (_each(of_row, batch).T * _counted(batch)).T.mean(axis=0)
 
     def matters(
         self, params: PyTree, args: Any, sites: Any, moved: Any, batch: Batch
@@ -113,9 +115,7 @@ class _Inspector:
         """For each row, whether mending some `sites` changes its loss."""
 
         def losses(sites: Any) -> jax.Array:
-            return jax.vmap(lambda row: self._run((params, row, args), sites)[0])(
-                batch.rows
-            )
+            return _each(lambda row: self._run((params, row, args), sites)[0], batch)
 
         # One compiled loop gives both, so a row that is not affected has the same bits.
         plain, mended = jax.lax.map(losses, jnp.stack([jnp.zeros_like(sites), sites]))
@@ -158,6 +158,10 @@ def _is_suspect(site: Site, below: Any, first: Any, past: Any, far: Any) -> Any:
     return below | past
 
 
+def _each(of_row: Callable[[PyTree], jax.Array], batch: Batch) -> jax.Array:
+    return jax.vmap(functools.partial(sparsified, of_row))(batch.rows)
+
+
 def _counted(batch: Batch) -> Any:
     return True if batch.weights is None else batch.weights != 0
 
@@ -183,7 +187,8 @@ def _refuse(site: Site, test: Partial, inputs: PyTree, source: DataSource) -> No
             failed = np.asarray(compiled(test, table.typed(rows))) & (weights > 0)
             if failed.any():
                 at = int(failed.argmax())
-                row = jax.tree.map(lambda x, at=at: x[at], rows)
+                row = densified(jax.tree.map(lambda x, at=at: x[at : at + 1], rows))
+                row = jax.tree.map(lambda x: x[0], row)
                 raise ValueError(_message(site, (params, row, args), numbers[start + at]))
 
 

@@ -1,6 +1,7 @@
 """The user's loss, called on one example or averaged over a batch."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 from adaspider_jax._promotion import users_rules
 from adaspider_jax._trees import PyTree, widen
 from adaspider_jax.data.source import Batch
+from adaspider_jax.problem.sparsify import sparsified
 
 _MISUSE = (TypeError, ValueError, IndexError)
 
@@ -64,7 +66,8 @@ class Loss:
                 outputs = (outputs.T * batch.weights.astype(outputs.dtype)).T
             return outputs.mean(axis=0)
 
-        return jax.tree.map(average, jax.vmap(self, (None, 0))(params, batch.rows))
+        of_row = functools.partial(sparsified, functools.partial(self, params))
+        return jax.tree.map(average, jax.vmap(of_row)(batch.rows))
 
     def evaluate(self, params: PyTree, batch: Batch) -> Evaluation:
         """Differentiates the mean: twice as fast as a gradient for each example."""

@@ -17,7 +17,7 @@ from adaspider_jax import _jaxprs
 from adaspider_jax._cache_keys import Keyed, digest
 from adaspider_jax._compat import detach_constants
 from adaspider_jax._jaxprs import Place
-from adaspider_jax._trees import PyTree
+from adaspider_jax._trees import PyTree, is_traced
 from adaspider_jax.problem import parameters
 from adaspider_jax.problem.loss import Loss
 from adaspider_jax.problem.packing import Packing
@@ -94,7 +94,8 @@ def trace_loss(
             Keyed((digest(gradient), jax.tree.structure(outputs)), replay),
             gradient.jaxpr,
         ]
-    return TracedLoss(jax.device_put(args), known[0], has_aux=True), known[1]
+    args = jax.tree.map(lambda x: x if is_traced(x) else jax.device_put(x), args)
+    return TracedLoss(args, known[0], has_aux=True), known[1]
 
 
 # For each equation, the inputs to replace: their position, their type, and where the

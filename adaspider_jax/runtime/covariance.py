@@ -14,7 +14,6 @@ from adaspider_jax.curvature import dense
 from adaspider_jax.curvature.covariance import Scores, estimate
 from adaspider_jax.curvature.objective import Point
 from adaspider_jax.data import frames
-from adaspider_jax.data.arrays import Arrays
 from adaspider_jax.data.blocks import block_size
 from adaspider_jax.data.pieces import piece_length
 from adaspider_jax.data.source import Batch
@@ -152,6 +151,10 @@ def _require_no_prox(executor: Executor, point: Point) -> None:
         )
 
 
+def _outline(length: int, column: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((length, *column.shape[1:]), column.dtype)
+
+
 def _sum_scores(
     executor: Executor, codes: np.ndarray | None, x: np.ndarray, basis: np.ndarray
 ) -> Scores:
@@ -167,7 +170,10 @@ def _sum_scores(
             stand_in = table.rows(table.heaviest, table.heaviest + 1)
             length = min(table.size, block_size())
             length = piece_length(
-                each, Batch(Arrays(table.typed(stand_in), None).outline(length).data)
+                each,
+                Batch(
+                    jax.tree.map(functools.partial(_outline, length), table.typed(stand_in))
+                ),
             )
             for start, stop, rows, weights in table.runs(length, stand_in):
                 # Only a file's weights are not scaled yet, and may square to infinity.

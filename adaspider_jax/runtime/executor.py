@@ -14,7 +14,7 @@ from adaspider_jax._trees import PyTree, RunningSum, to_host, wide_dtype
 from adaspider_jax.curvature.model import huge
 from adaspider_jax.curvature.objective import Objective, Point, Rounding
 from adaspider_jax.data import summation
-from adaspider_jax.data.blocks import block_size, count_blocks
+from adaspider_jax.data.blocks import block_size
 from adaspider_jax.data.hosts import Hosts
 from adaspider_jax.problem import regularizers, second_order
 from adaspider_jax.problem.layout import Layout, unflatten
@@ -220,8 +220,8 @@ class Executor(Objective):
         self, function: Any, cost: int, stride: Any, *operands: Any
     ) -> tuple[np.ndarray, Any]:
         """The mean over every `stride`-th block, and their share of the total weight."""
-        blocks = -(-count_blocks(self.size) // int(stride))
-        self._budget.spend(cost * min(self.size, blocks * block_size()))
+        blocks = -(-self.size // block_size())
+        self._budget.spend(cost * min(self.size, -(-blocks // int(stride)) * block_size()))
         like = (
             self._flat(len(self.layout.start)),
             jax.ShapeDtypeStruct((), wide_dtype(self.outline)),

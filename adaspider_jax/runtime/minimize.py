@@ -36,7 +36,7 @@ from adaspider_jax.runtime.result import ConvergenceWarning, History, Record, Re
 from adaspider_jax.runtime.verdicts import Verdict
 from adaspider_jax.solver.run import DEFAULT_MAX_PASSES, Rules
 from adaspider_jax.solver.schedule import Policy
-from adaspider_jax.solver.step import choose_batch_size, require_optimizer
+from adaspider_jax.solver.step import require_optimizer
 
 _TRACED = (
     "minimize compiles its own work, and cannot run under jit, vmap or grad. Use asj.solve "
@@ -87,7 +87,8 @@ def minimize(
         trainable: A pytree prefix of `params` that is `False` where they stay fixed.
         optimizer: One of this library's, or an Optax chain. The default needs no tuning:
             it is `newton` where the Hessian is cheap, and `autospider` elsewhere.
-        batch_size: The rows in a mini-batch. The default is about √n.
+        batch_size: The rows in a mini-batch. The default is about √n, or for the
+            default optimizer more where the parameters are many and rows are cheap.
         rtol: With `atol`, makes converged mean ‖∇f(x)‖ ≤ atol + rtol·‖∇f(x₀)‖. The
             one not given is zero. With neither, the curvature decides.
         atol: See `rtol`.
@@ -141,22 +142,21 @@ def minimize(
         given, frozen = parameters.split(params, trainable)
         options = {"weights": weights, "prox": prox, "has_aux": has_aux, "batched": batched}
 
-        def prepare() -> tuple[FiniteSum, PyTree, int, Precisions]:
+        def prepare() -> tuple[FiniteSum, PyTree, Precisions]:
             problem = FiniteSum(loss, data, args, mesh=mesh, **options)
-            size = problem.source.fit(choose_batch_size(batch_size, problem.size))
-            method = (optimizer, size, seed)
+            method = (optimizer, batch_size, seed)
             precisions = Precisions(problem, layout, frozen, method)
-            return problem, parameters.convert((given, frozen)), size, precisions
+            return problem, parameters.convert((given, frozen)), precisions
 
         layout = Layout(given)
         try:
-            problem, (free, fixed), batch_size, precisions = prepare()
+            problem, (free, fixed), precisions = prepare()
         except NeedsMoreBitsError as refusal:
             if x64 or jax.process_count() > 1:  # Other hosts would not know of the change.
                 raise
             stack.enter_context(jax.enable_x64(True))
             try:
-                problem, (free, fixed), batch_size, precisions = prepare()
+                problem, (free, fixed), precisions = prepare()
             except (TypeError, ValueError, IndexError) as error:
                 raise refusal from error
         if is_traced(precisions.narrow.problem.loss):  # It closes over such a value.
@@ -168,7 +168,7 @@ def minimize(
             lambda: {
                 "params": hash_arrays((free, fixed)),
                 "args or prox": hash_arrays((args, prox)),
-                "batch_size or seed": hash_arrays((batch_size, seed)),
+                "batch_size or seed": hash_arrays((precisions.batch_size, seed)),
                 "rtol, atol or max_passes": repr((rtol, atol, budget)),
                 "whether they pass checkpoint_dir": store is None,
             }
@@ -189,7 +189,7 @@ def minimize(
                 free,
                 (fixed, args),
                 optimizer,
-                batch_size,
+                precisions.batch_size,
                 seed,
             )
             saver = stack.enter_context(Saver(store, checkpoint_seconds, call, precisions))

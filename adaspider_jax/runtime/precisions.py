@@ -16,7 +16,7 @@ from jax.extend import core
 
 from adaspider_jax._jaxprs import nodes
 from adaspider_jax._promotion import standard_rules
-from adaspider_jax._trees import PyTree, count_entries
+from adaspider_jax._trees import PyTree
 from adaspider_jax.curvature.model import FLOAT64_EPS
 from adaspider_jax.curvature.objective import Point, Rounding
 from adaspider_jax.data.conversion import loses_digits
@@ -39,6 +39,7 @@ class Precisions:
 
     Attributes:
         narrow: The executor in the types that JAX gives the user's arrays.
+        batch_size: The rows in a mini-batch.
         costs: What a test costs.
         rounded: Whether those types lose digits of what the user gave.
     """
@@ -48,13 +49,12 @@ class Precisions:
         problem: FiniteSum,
         layout: Layout,
         fixed: PyTree,
-        method: tuple[optax.GradientTransformation | None, int, np.ndarray],
+        method: tuple[optax.GradientTransformation | None, int | None, np.ndarray],
     ) -> None:
         """`method` holds the arguments of a `Stepper`."""
         rows = problem.given
         self._problem, self._rows, self._fixed = problem, rows, fixed
         optimizer, batch_size, seed = method
-        self._method = (autospider() if optimizer is None else optimizer, batch_size, seed)
         self.layout, self.budget = layout, Budget()
         hosts = Hosts(problem.source.mesh)
         self._rounded_data = any(hosts.share(lambda: loses_digits(rows[0])))
@@ -65,6 +65,12 @@ class Precisions:
         self._packs = optimizer is None and may_pack(layout.given)
         self.narrow, prepared = self._executor(problem, outline, in_float64=False)
         self._trace, self.costs = prepared.trace, prepared.costs
+        self.batch_size = prepared.batch_size(batch_size, optimizer)
+        self._method = (
+            autospider() if optimizer is None else optimizer,
+            self.batch_size,
+            seed,
+        )
         self.narrow.exact = self.narrow.rounding.arithmetic == FLOAT64_EPS
         others = (rows[1], fixed, problem.loss.args, layout.start)
         self.rounded = not self.narrow.x64 and (
@@ -82,7 +88,7 @@ class Precisions:
     @property
     def starts_wide(self) -> bool:
         """Whether to use float64 throughout, since it is needed anyway and costs little."""
-        row = count_entries(self._problem.source.outline().data) // self.narrow.size
+        row = self._problem.source.row_entries
         return (
             self.rounded and self.narrow.size * max(row, len(self.layout.start)) <= _SMALL
         )

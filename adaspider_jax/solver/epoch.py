@@ -16,9 +16,10 @@ from adaspider_jax.estimators.ledger import is_due, spent
 from adaspider_jax.problem.finite_sum import FiniteSum
 from adaspider_jax.problem.loss import Evaluation
 from adaspider_jax.problem.oracle import Oracle
+from adaspider_jax.solver.batch_size import choose_batch_size
 from adaspider_jax.solver.fast_path import fast_path
 from adaspider_jax.solver.loop import prefetch_count, step_while
-from adaspider_jax.solver.step import choose_batch_size, require_optimizer, take_step
+from adaspider_jax.solver.step import require_optimizer, take_step
 
 
 class EpochInfo(NamedTuple):

@@ -15,11 +15,13 @@ from adaspider_jax._trees import PyTree, count_entries, precision
 from adaspider_jax.curvature.dense import LARGEST_MATRIX
 from adaspider_jax.curvature.model import FLOAT64_EPS
 from adaspider_jax.data.source import Batch
+from adaspider_jax.estimators.ledger import Safeguarded, find
 from adaspider_jax.optimizers.named import Named
 from adaspider_jax.problem import regularizers
 from adaspider_jax.problem.finite_sum import FiniteSum
 from adaspider_jax.problem.second_order import stored_per_row
 from adaspider_jax.problem.traced_loss import trace_loss
+from adaspider_jax.solver.batch_size import balanced_batch_size, choose_batch_size
 from adaspider_jax.solver.costs import CHEAP, Costs
 from adaspider_jax.solver.step import take_step
 
@@ -54,7 +56,8 @@ class Prepared:
             dtype = jax.tree.leaves(outline)[0].dtype
             outline = jax.ShapeDtypeStruct((count_entries(outline),), dtype)
         prox = regularizers.keyed(problem.prox, outline)
-        return cls(problem.replace(loss=loss, prox=prox), outline, trace)
+        source = problem.source.for_parameters(count_entries(outline))
+        return cls(problem.replace(loss=loss, prox=prox, source=source), outline, trace)
 
     @property
     def arithmetic(self) -> float:
@@ -75,6 +78,12 @@ class Prepared:
         nonlinear = 2 * CHEAP < count <= LARGEST_MATRIX and self._is_nonlinear()
         return Costs(self.problem.size, count, _count_operations(self.trace), nonlinear)
 
+    def batch_size(self, asked: int | None, optimizer: Any) -> int:
+        """The user's choice. Only the published methods keep √n whatever a step costs."""
+        if asked is None and (optimizer is None or self._is_safeguarded(optimizer)):
+            asked = balanced_batch_size(self.problem, self.outline)
+        return self.problem.source.fit(choose_batch_size(asked, self.problem.size))
+
     def keyed(self, optimizer: optax.GradientTransformation, batch_size: int) -> Keyed:
         """`optimizer` as it stands now, with any schedule that it reads."""
         if isinstance(optimizer, Named) and optimizer.recipe:
@@ -87,6 +96,9 @@ class Prepared:
         local = self.problem.replace(source=self.problem.source.outline())
         closed, outputs = jax.make_jaxpr(first_step, return_shape=True)(local, self.outline)
         return Keyed(digest(closed) + str(jax.tree.structure(outputs)), optimizer)
+
+    def _is_safeguarded(self, optimizer: optax.GradientTransformation) -> bool:
+        return bool(find(Safeguarded, jax.eval_shape(optimizer.init, self.outline)))
 
     def _is_nonlinear(self) -> bool:
         problem, known = self.problem, _known_nonlinear(self.trace)

@@ -29,7 +29,7 @@ from adaspider_jax.solver.run import DEFAULT_MAX_PASSES, Rules
 from adaspider_jax.solver.schedule import Policy
 from adaspider_jax.solver.solution import Solution
 from adaspider_jax.solver.status import Code
-from adaspider_jax.solver.step import choose_batch_size, require_optimizer
+from adaspider_jax.solver.step import require_optimizer
 from adaspider_jax.solver.traced_run import run_to_end
 
 
@@ -89,7 +89,7 @@ def solve(
     if prepared.outline is not outline:
         start, unpack = ravel_pytree(free)
 
-    size = problem.source.fit(choose_batch_size(batch_size, problem.size))
+    size = prepared.batch_size(batch_size, optimizer)
     plan = _Plan(
         prepared.keyed(autospider() if optimizer is None else optimizer, size),
         size,

@@ -1,13 +1,11 @@
 """One step of any optimizer, as both runners take it."""
 
 import dataclasses
-import math
 from typing import Any
 
 import optax
 
-from adaspider_jax._arguments import require_count
-from adaspider_jax._trees import PyTree, is_traced
+from adaspider_jax._trees import PyTree
 from adaspider_jax.estimators.ledger import Ledger, find
 from adaspider_jax.problem import regularizers
 from adaspider_jax.problem.loss import Evaluation
@@ -18,17 +16,6 @@ _LINE_SEARCHES = (
     optax.ScaleByZoomLinesearchState,
     optax.ScaleByBacktrackingLinesearchState,
 )
-
-
-def choose_batch_size(batch_size: int | None, size: int) -> int:
-    """The user's choice up to n, or else ⌈√n⌉."""
-    if is_traced(batch_size):
-        raise TypeError(
-            "batch_size sets the shapes of arrays, so it cannot be traced. Bind it with "
-            "functools.partial, or give jit static_argnames='batch_size'."
-        )
-    require_count("batch_size", batch_size)
-    return math.isqrt(size - 1) + 1 if batch_size is None else min(int(batch_size), size)
 
 
 def require_optimizer(optimizer: Any) -> None:

@@ -8,6 +8,7 @@ import time
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from benchmarks.harness.tables import duration, geometric_mean, table
 
@@ -40,18 +41,23 @@ def compare(calls):
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def loosest(run, settings, is_accurate, limit):
-    """`run` at the first of `settings` that is accurate, and whether there was one.
+def loosest(run, ladders, is_accurate, limit):
+    """`run` at the first setting that is accurate, and whether there was one.
 
-    The search ends with the first run that takes over `limit` seconds, once compiled.
+    Each ladder of settings is left once a compiled run takes over `limit` seconds, or the
+    answer has long stopped changing.
     """
-    for index, setting in enumerate(settings):
-        call = functools.partial(run, setting)
-        seconds, answer = timed(call)
-        if is_accurate(answer):
-            return call, True
-        if index and seconds > limit:
-            break
+    for settings in ladders:
+        answers = []
+        for setting in settings:
+            call = functools.partial(run, setting)
+            seconds, answer = timed(call)
+            if is_accurate(answer):
+                return call, True
+            answers = [*answers[-5:], answer]
+            stuck = len(answers) > 5 and np.array_equal(answers[0], answer)
+            if stuck or (answers[1:] and seconds > limit):
+                break
     return call, False
 
 
@@ -70,7 +76,7 @@ class Race(NamedTuple):
 
 
 def race(name, ours, peers, is_accurate):
-    """Times `ours` beside `peers`, each of which is a function and its settings.
+    """Times `ours` beside `peers`, each of which is a function and ladders of settings.
 
     A peer that never gets accurate counts only if none does.
     """
@@ -78,9 +84,9 @@ def race(name, ours, peers, is_accurate):
     seconds, answer = timed(ours)
     if not is_accurate(answer):
         name += " (ours is not accurate)"
-    limit, found = max(10 * seconds, 1), {}
-    for peer, (run, settings) in peers.items():
-        call, accurate = found[peer] = loosest(run, settings, is_accurate, limit)
+    limit, found = max(5 * seconds, 1), {}
+    for peer, (run, *ladders) in peers.items():
+        call, accurate = found[peer] = loosest(run, ladders, is_accurate, limit)
         if accurate and len(peers) > 1:
             limit = min(limit, max(2 * timed(call)[0], 0.3))
     reached = {peer: call for peer, (call, accurate) in found.items() if accurate}

@@ -11,6 +11,7 @@ from sklearn.linear_model import LassoCV
 
 import adaspider_jax as asj
 from benchmarks.harness import reference
+from benchmarks.harness.peers import in_either_precision
 from benchmarks.harness.timing import TOLERANCES, race, report
 
 SIZES = [(500, 5), (2000, 15), (10_000, 30)]
@@ -30,22 +31,6 @@ def _bfgs(objective, start, args, tolerance):
     return optimistix.minimise(
         objective, solver, start.astype(float), args, throw=False
     ).value
-
-
-def _in_either_precision(function, *inputs):
-    """A peer that works in float32 if that is accurate enough, and otherwise in float64."""
-    with jax.enable_x64(True):
-        wide = jax.tree.map(lambda x: jnp.asarray(x, float), inputs)
-
-    def run(setting):
-        with jax.enable_x64(setting[0]):
-            return function(*(wide if setting[0] else inputs), setting[1])
-
-    return run, [
-        (x64, tolerance)
-        for x64 in (False, True)
-        for tolerance in TOLERANCES[: 16 if x64 else 8]
-    ]
 
 
 def _losses(w, data):
@@ -79,7 +64,11 @@ def bootstrap(size, count, replicates=200):
                 return False
         return True
 
-    peers = {"Optimistix's BFGS": _in_either_precision(theirs, data, weights)}
+    peers = {
+        "Optimistix's BFGS": in_either_precision(
+            theirs, (data, weights), TOLERANCES, TOLERANCES[:8]
+        )
+    }
     name = f"{replicates} bootstraps of {size:,} × {count}"
     return race(name, lambda: ours(data, weights), peers, is_accurate)
 
@@ -118,7 +107,11 @@ def derivative(size, count, strength=0.01):
     )
 
     inputs = strength, data, held_out
-    peers = {"Optimistix's adjoint": _in_either_precision(theirs, *inputs)}
+    peers = {
+        "Optimistix's adjoint": in_either_precision(
+            theirs, inputs, TOLERANCES, TOLERANCES[:8]
+        )
+    }
     return race(
         f"a derivative, on {size:,} × {count}",
         lambda: ours(*inputs),

@@ -19,6 +19,7 @@ import optax
 
 from adaspider_jax._cache_keys import constants as constants_of
 from adaspider_jax._trees import PyTree, plain_array, widen
+from adaspider_jax.data import conversion, sparse
 from adaspider_jax.data.conversion import loses_digits
 from adaspider_jax.data.hosts import Hosts
 from adaspider_jax.data.source import Batch
@@ -66,18 +67,22 @@ class Identity:
 
     def __init__(self, call: Call, state: PyTree, hosts: Hosts) -> None:
         self._call, self._hosts = call, hosts
-        self._table = hosts.attempt(lambda: Table(call.data, call.weights))
+        data = conversion.map_named(_as_csr, call.data, "data")
+        self._table = hosts.attempt(
+            lambda: Table(_with(sparse.DenseSlices, data), call.weights)
+        )
+        data = _with(sparse.digests, data)
         self.aux = jax.eval_shape(
             lambda rows: call.problem.loss.mean(call.start, Batch(rows))[1],
             self._table.typed(self._table.example),
         )
         paths = [jax.tree_util.keystr(p) for p, _ in jax.tree.leaves_with_path(call.start)]
-        hashes = hosts.share(lambda: _hash_table(self._table))
+        hashes = hosts.share(lambda: _hash_table(Table(data, call.weights)))
         self._facts: dict[str, Any] = {
             "params of another structure, shape or type": [paths, _outline(call.start)],
             "other data": [data for data, _ in hashes],
             "data that differs beyond float32": hosts.share(
-                lambda: _hash_lost_digits(call)
+                lambda: _hash_lost_digits(data)
             ),
             "other weights": [weights for _, weights in hashes],
             "other args or frozen params": hash_arrays(call.held),
@@ -105,7 +110,7 @@ class Identity:
         """A description in format 1, whose autospider had another state and other steps.
 
         If it was the default, or its state has that one's coupling of 12 pairs, it
-        becomes this call's optimizer. Any other stays, and is refused.
+        becomes this call's optimizer, with its batch size. Any other stays, and is refused.
         """
         was_default, outline = stored["facts"]["another optimizer"]
         is_default, _ = own = self._facts["another optimizer"]
@@ -115,7 +120,8 @@ class Identity:
             return stored
         answers = self.describe(self._call.start)["probes"]
         return stored | {
-            "facts": stored["facts"] | {"another optimizer": own},
+            "facts": stored["facts"]
+            | {"another optimizer": own, "another batch size": self._call.batch_size},
             "probes": stored["probes"]
             | {k: v for k, v in answers.items() if k == "another optimizer"},
         }
@@ -184,6 +190,17 @@ def hash_arrays(tree: PyTree) -> str:
     return hasher.hexdigest()
 
 
+def _as_csr(leaf: Any, name: str) -> Any:
+    return sparse.as_csr(leaf, name) if sparse.is_sparse(leaf) else leaf
+
+
+def _with(stand_in: Callable[[Any], Any], data: PyTree) -> PyTree:
+    """`data`, with a `stand_in` for each sparse matrix."""
+    return conversion.map_named(
+        lambda x, _: stand_in(x) if sparse.is_sparse(x) else x, data, ""
+    )
+
+
 def _hash_table(table: Table) -> tuple[str, str | None]:
     """Hashes of the data and the weights, whatever holds them and however it is read."""
     hashers = [hashlib.sha256(repr(x).encode()) for x in _outline(table.example)]
@@ -198,11 +215,11 @@ def _hash_table(table: Table) -> tuple[str, str | None]:
 
 
 @jax.enable_x64(True)
-def _hash_lost_digits(call: Call) -> list[str]:
+def _hash_lost_digits(data: PyTree) -> list[str]:
     """Hashes of what float32 drops from each array of the data that it changes."""
-    if not loses_digits(call.data):
+    if not loses_digits(data):
         return []
-    table = Table(call.data)
+    table = Table(data)
     hashers: dict[int, Any] = {}
     for start, stop in table.spans(table.read_length):
         for place, rows in enumerate(jax.tree.leaves(table.rows(start, stop))):
