@@ -12,6 +12,7 @@ nav:
       - Choosing a method: choosing.md
       - Statuses: status.md
       - Data: data.md
+      - Sparse data: sparse.md
       - Sample weights: weights.md
       - Non-smooth terms: prox.md
       - Fitting a likelihood: likelihood.md

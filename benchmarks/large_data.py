@@ -1,23 +1,23 @@
-"""Memory and time of `minimize` on data that is read from a file.
+"""The memory that `minimize` takes on data that is read from a file.
 
-    python -m benchmarks.large_data memory --folder SCRATCH
-    python -m benchmarks.large_data time --folder SCRATCH
-
-Both fit a logistic regression to generated rows that are sorted by label. Each fit has
-a process of its own. The cap and the memory figures need Linux.
+It fits a logistic regression to generated rows that are sorted by label. Each fit has a
+process of its own. The cap and the figures need Linux.
 """
 
 import argparse
 import json
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
+
+import adaspider_jax as asj
+from benchmarks.harness.tables import table
 
 FEATURES = 100
 ROW_BYTES = 4 * (FEATURES + 1)
@@ -67,31 +67,19 @@ def write(kind, folder, size):
         x[rows], y[rows] = features, labels
 
 
-def fit(kind, folder, optimizer, cap, repeats):
-    """Runs in the child. The first fit compiles, and the others do not."""
-    if cap:
-        resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
-    import jax
+def loss(w, example):
+    x, y = example
+    return jax.nn.softplus(-y * (x @ w)) + 5e-4 * (w @ w)
 
-    import adaspider_jax as asj
 
-    def loss(w, example):
-        x, y = example
-        return jax.nn.softplus(-y * (x @ w)) + 5e-4 * (w @ w)
-
+def fit(kind, folder, cap):
+    """Runs in the child."""
+    resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
     data = tuple(open_array(kind, Path(folder, name)) for name in "xy")
     if kind == "memory":
         data = tuple(map(np.array, data))
-    method = asj.adaspider() if optimizer == "adaspider" else None
-    seconds = []
-    for _ in range(1 + repeats):
-        began = time.perf_counter()
-        result = asj.minimize(
-            loss, np.zeros(FEATURES, np.float32), data, optimizer=method, rtol=1e-4
-        )
-        seconds.append(time.perf_counter() - began)
-    figures = {"status": result.status.name, "loss": result.loss, "passes": result.passes}
-    print(json.dumps({**figures, "seconds": seconds}))
+    result = asj.minimize(loss, np.zeros(FEATURES), data)
+    print(json.dumps({"status": result.status.name}))
 
 
 def run_child(*arguments):
@@ -113,63 +101,21 @@ def run_child(*arguments):
     return {**json.loads(lines[-1]), "peak": peak}
 
 
-def memory(options):
-    cap = options.cap * MB
-    print(f"Allocations are capped at {options.cap} MB (RLIMIT_DATA).\n")
-    print("| rows | file, MB | held as | peak allocated, MB | status | passes |")
-    print("|---|---|---|---|---|---|")
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rows", type=int, default=10**7)
+    parser.add_argument("--cap", type=int, default=1000, help="on allocations, in MB")
+    parser.add_argument("--folder", help="where to write the files for a while")
+    options, rows = parser.parse_args(), []
     for size in (options.rows // 10, options.rows):
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
             write("memmap", folder, size)
-            for kind in ("memmap", "memory"):
-                run = run_child(kind, folder, options.optimizer, cap, 0)
-                print(
-                    f"| {size:,} | {size * ROW_BYTES / MB:,.0f} | {kind} "
-                    f"| {run['peak'] / MB:.0f} | {run['status']} "
-                    f"| {run.get('passes', 0):.1f} |",
-                    flush=True,
-                )
-
-
-def timing(options):
-    print(f"{options.rows:,} rows, {options.rows * ROW_BYTES / MB:,.0f} MB.\n")
-    print("| held as | status | loss | passes | first call, s | ratio | later, s | ratio |")
-    print("|---|---|---|---|---|---|---|---|")
-    peer = None
-    for kind in ("memory", *options.formats):
-        with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-            write(kind, folder, options.rows)
-            run = run_child(kind, folder, options.optimizer, 0, options.repeats)
-        if "seconds" not in run:
-            sys.exit(f"{kind} {run['status']}")
-        first, later = run["seconds"][0], statistics.median(run["seconds"][1:])
-        peer = peer or (first, later)
-        print(
-            f"| {kind} | {run['status']} | {run['loss']:.6f} | {run['passes']:.1f} "
-            f"| {first:.2f} | {first / peer[0]:.2f} "
-            f"| {later:.2f} | {later / peer[1]:.2f} |",
-            flush=True,
-        )
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    commands = parser.add_subparsers(required=True)
-    capped = commands.add_parser("memory", help="peak memory as n grows tenfold")
-    capped.add_argument("--rows", type=int, default=10**7)
-    capped.add_argument("--cap", type=int, default=1000, help="in MB")
-    timed = commands.add_parser("time", help="time against the same run in memory")
-    timed.add_argument("--rows", type=int, default=10**6)
-    timed.add_argument("--repeats", type=int, default=3)
-    timed.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
-    for command, function in ((capped, memory), (timed, timing)):
-        command.add_argument("--folder", help="where to write the files for a while")
-        command.add_argument(
-            "--optimizer", choices=("default", "adaspider"), default="default"
-        )
-        command.set_defaults(function=function)
-    options = parser.parse_args()
-    options.function(options)
+            runs = [
+                run_child(kind, folder, options.cap * MB) for kind in ("memmap", "memory")
+            ]
+        peaks = (f"{run['peak'] / MB:.0f} MB, {run['status']}" for run in runs)
+        rows.append([f"{size:,}", f"{size * ROW_BYTES / MB:,.0f} MB", *peaks])
+    table(["rows", "file", "peak from a memmap", "loaded into NumPy first"], rows)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """The model of many parameters: a Newton step by conjugate gradients."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from adaspider_jax._control_flow import namespace, select, while_loop
+from adaspider_jax._control_flow import namespace, select, when, while_loop
+from adaspider_jax.curvature import ridge
 from adaspider_jax.curvature.model import (
     Model,
     curvature_or_stand_in,
@@ -77,26 +79,39 @@ def measure(
     def apply(vector: Array) -> Array:
         return product(scale, vector) + damping * vector
 
+    bound = ridge.measure(
+        objective, point, scale, apply, xp.asarray(signs(size, 0), scale.dtype), _SOFTEST
+    )
+    bounded = xp.asarray(False) if bound is None else bound.holds
     # At a saddle, the gradient may have no part along the way down. A random start has
     # (Carmon and Duchi, 2018), and the residual cannot fall below that part.
     enough = _SOFTEST * xp.maximum(near, aim)
-    start = (4 * enough) ** 0.5 * (measured > 0) * signs(size, 0)
-    residual = gradient + apply(start)
+    start = (4 * enough) ** 0.5 * ((measured > 0) & ~bounded) * signs(size, 0)
+    residual = when(~bounded, lambda: gradient + apply(start), gradient)
     first, least = residual @ residual, null_curvature(objective.rounding)
 
     def leftover(now: _Iterate) -> Array:
         squares = now.residual @ now.residual
         softness = divide(now.solution @ now.solution, now.decrement)
-        return xp.where(squares <= enough, squares * softness, now.recent)
+        guess = xp.where(squares <= enough, squares * softness, now.recent)
+        if bound is None:
+            return guess
+        hidden = bound.hidden(now.residual)
+        return xp.where(bounded & (hidden <= aim), hidden, guess)
+
+    def is_solved(now: _Iterate) -> Array:
+        solved = (now.residual @ now.residual <= enough) & (leftover(now) <= aim)
+        if bound is None:
+            return solved
+        return solved | (bounded & (now.count > 0) & (bound.hidden(now.residual) <= aim))
 
     def goes_on(now: _Iterate) -> Array:
         squares = now.residual @ now.residual
-        solved = (squares <= enough) & (leftover(now) <= aim)
-        # The forcing term of Dembo and Steihaug (1983), for superlinear convergence.
-        forcing = xp.minimum(1e-2, now.decrement / size_of_loss(point))
+        # The forcing term of Nocedal and Wright's algorithm 7.1.
+        forcing = xp.minimum(1e-2, (now.decrement / size_of_loss(point)) ** 0.5)
         rough = (now.decrement > near) & (squares <= forcing * first)
         unfinished = (squares > 0) & (now.count < MAX_PRODUCTS)
-        return unfinished & (now.curvature > least) & ~solved & ~rough
+        return unfinished & (now.curvature > least) & ~is_solved(now) & ~rough
 
     def improve(now: _Iterate) -> _Iterate:
         image, squares = apply(now.direction), now.residual @ now.residual
@@ -133,7 +148,8 @@ def measure(
         curvatures, gradient @ directions, point, objective.rounding
     )
     rest = xp.where(broke_down, end.residual @ end.residual, leftover(end))
-    passes = 2 * (_PROBES * rounds + 1 + end.count)
+    products = _PROBES * rounds + ~bounded + end.count
+    passes = 2 * (products + (0 if bound is None else bound.products))
     return Model(
         scale[:, None] * directions,
         curvatures,
@@ -146,6 +162,7 @@ def measure(
     )
 
 
+@functools.lru_cache(maxsize=_MAX_ROUNDS * _PROBES + 1)
 def signs(size: int, seed: int) -> np.ndarray:
     """A fixed pattern of random signs."""
     return 2 * np.random.default_rng(seed).integers(2, size=size, dtype=np.int8) - 1

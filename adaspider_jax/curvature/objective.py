@@ -73,12 +73,14 @@ class Objective(abc.ABC):
         rounding: The precision of its results.
         regularized: Whether there is a prox.
         curved: Whether it may have curvature, which then counts in the Hessian.
+        penalised: Whether the loss has a known summand that is the same for every row.
     """
 
     size: int
     rounding: Rounding
     regularized: bool
     curved: bool
+    penalised: bool
 
     @abc.abstractmethod
     def evaluate(self, x: Array) -> Point:
@@ -97,6 +99,14 @@ class Objective(abc.ABC):
         self, x: Array, vectors: Array, count: Array, stride: Array
     ) -> tuple[Array, Array]:
         """`hvp` for the first `count` rows of `vectors`, and the share of the data read."""
+
+    @abc.abstractmethod
+    def penalty_hvps(self, x: Array, vectors: Array) -> Array:
+        """The Hessian of that summand times each row of `vectors`, for no pass."""
+
+    @abc.abstractmethod
+    def are_rows_convex(self, x: Array, vector: Array, least: Array) -> Array:
+        """Whether each row's loss curves by at least `least` along `vector`."""
 
     @abc.abstractmethod
     def outer_products(self, x: Array, basis: Array, shift: Array, stride: Array) -> Array:

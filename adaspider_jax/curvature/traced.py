@@ -32,6 +32,7 @@ class TracedObjective(Objective):
         self._start, self._unflatten = ravel_pytree(widen(params))
         self.size, self.rounding = problem.size, rounding
         self.regularized = problem.prox is not None
+        self.penalised = problem.loss.penalised
         self.curved = regularizers.is_curved(problem.prox)
         # A pass is traced once, however many places take one.
         self._pass = (
@@ -78,6 +79,14 @@ class TracedObjective(Objective):
         """`hvp` for the first `count` rows of `vectors`."""
         products, share = self._sampled(second_order.hvps, stride, x, vectors, count)
         return products + self._bend(x, vectors), share
+
+    def penalty_hvps(self, x: jax.Array, vectors: jax.Array) -> jax.Array:
+        """The Hessian of the penalty times each row of `vectors`."""
+        return second_order.penalty_hvps(self._problem.loss, self.params(x), vectors)
+
+    def are_rows_convex(self, x: jax.Array, vector: jax.Array, least: Any) -> jax.Array:
+        """Whether each row's loss curves by at least `least` along `vector`."""
+        return self._mean(second_order.concavity, None, self.params(x), vector, least) <= 0
 
     def outer_products(
         self, x: jax.Array, basis: Any, shift: Any, stride: Any

@@ -13,7 +13,9 @@ from adaspider_jax._trees import PyTree, RunningSum, wide_dtype, widen
 from adaspider_jax.data.pieces import in_pieces
 from adaspider_jax.data.source import Batch, BlockMean, Summable
 
-_ENTRIES_PER_PARAMETER = 32
+_ENTRIES_PER_PARAMETER = 8
+# With longer blocks, XLA's scratch memory comes fresh from the system at every call.
+_MOST_MERGED = 16
 
 
 def block_size() -> int:
@@ -24,7 +26,7 @@ def block_size() -> int:
 def block_size_for(parameters: int, row_entries: float) -> int:
     """More, where the work that every block does on all parameters would swamp its rows."""
     wanted = _ENTRIES_PER_PARAMETER * parameters / max(row_entries, 1)
-    return block_size() * max(1, int(wanted) // block_size())
+    return block_size() * min(max(1, int(wanted) // block_size()), _MOST_MERGED)
 
 
 def zero_sum(like: PyTree, *stacked: int) -> RunningSum:

@@ -86,10 +86,9 @@ def from_traced(matrix: Any, name: str) -> SparseRows:
         0,
     ):
         raise TypeError(
-            f"{name} is a sparse matrix that is being traced, so the lengths of its rows are "
-            "not known. Let the function close over it, make a FiniteSum of it outside, or "
-            "pass a BCOO with padded rows, as matrix.update_layout(n_batch=1, "
-            "on_inefficient=None) gives."
+            f"{name} is a sparse matrix that is being traced, so the lengths of its rows "
+            "are not known. Let the function close over it, make a FiniteSum of it "
+            "outside, or pass a BCOO with n_batch=1, whose rows are padded."
         )
     matrix = matrix.astype(jnp.result_type(matrix.dtype, float))
     if not matrix.unique_indices:

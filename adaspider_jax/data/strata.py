@@ -134,11 +134,9 @@ class Strata(DataSource, Summable):
             owners += places >= first
 
         def choose(*parts: jax.Array) -> jax.Array:
-            shape = np.max([part.shape for part in parts], axis=0)
+            shape = tuple(map(max, zip(*(part.shape for part in parts), strict=True)))
             widened = [
-                x
-                if (shape == x.shape).all()
-                else jnp.pad(x, [(0, k) for k in shape - x.shape])
+                x if x.shape == shape else jnp.pad(x, [(0, 0), (0, shape[1] - x.shape[1])])
                 for x in parts
             ]
             return jax.lax.select_n(jax.lax.broadcast_in_dim(owners, shape, (0,)), *widened)

@@ -1,4 +1,4 @@
-"""Checks data that holds sparse matrices, and sorts its rows into strata by their length."""
+"""Checks data with sparse matrices, and sorts its rows into strata by their length."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from adaspider_jax.data.weights import Weights, as_weights
 
 # Lengths that differ by less than this factor share a stratum.
 _ALIKE = 1.1
-# Each stratum is compiled apart, so it has to save this part of all entries, or this many.
+# A stratum is compiled apart, so it must save this part of all entries, and this many.
 _WORTHWHILE, _FEWEST_SAVED = 0.06, 2**15
 
 

@@ -66,8 +66,18 @@ class Loss:
                 outputs = (outputs.T * batch.weights.astype(outputs.dtype)).T
             return outputs.mean(axis=0)
 
-        of_row = functools.partial(sparsified, functools.partial(self, params))
-        return jax.tree.map(average, jax.vmap(of_row)(batch.rows))
+        return jax.tree.map(average, self.each(params, batch.rows))
+
+    def each(self, params: PyTree, rows: PyTree) -> tuple[jax.Array, PyTree]:
+        """The value and the auxiliary output for each row."""
+        return jax.vmap(functools.partial(sparsified, functools.partial(self, params)))(
+            rows
+        )
+
+    @property
+    def penalised(self) -> bool:
+        """Whether a summand is known that is the same for every row."""
+        return False
 
     def evaluate(self, params: PyTree, batch: Batch) -> Evaluation:
         """Differentiates the mean: twice as fast as a gradient for each example."""

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
+from adaspider_jax._jaxprs import nodes
 from adaspider_jax._trees import PyTree, as_arrays, count_entries, precision, ratio, widen
 from adaspider_jax.data.source import Batch
 from adaspider_jax.problem.loss import Loss
@@ -33,6 +34,10 @@ class _FlatLoss:
     def value(self, point: jax.Array) -> jax.Array:
         params = optax.tree.cast_like(self._unflatten(point), self._params)
         return self._loss.mean(params, self._batch)[0]
+
+    def each(self, point: jax.Array) -> jax.Array:
+        params = optax.tree.cast_like(self._unflatten(point), self._params)
+        return self._loss.each(params, self._batch.rows)[0]
 
     def products(self, count: int, exact: bool) -> Product:
         """The Hessian times `count` vectors, by the first method that the loss allows."""
@@ -105,6 +110,42 @@ def hvps(
         return jax.lax.dynamic_update_slice_in_dim(done, products(some), group * width, 0)
 
     return jax.lax.fori_loop(0, -(-count // width), fill, jnp.zeros_like(vectors))
+
+
+def penalty_hvps(loss: Loss, params: PyTree, vectors: Any) -> jax.Array:
+    """The Hessian of the loss's `penalty` times each row of `vectors`."""
+    penalty = Loss((loss,), lambda params, _, loss: loss.penalty(params))
+    return hvps(penalty, params, vectors, len(vectors), Batch(jnp.zeros(1)))
+
+
+def concavity(
+    loss: Loss, params: PyTree, vector: Any, least: Any, batch: Batch
+) -> jax.Array:
+    """How far the rows' second derivatives along `vector` fall below `least`, on average.
+
+    It is positive only beyond their rounding, and NaN if the loss has no forward mode.
+    """
+    flat = _FlatLoss(loss, params, batch)
+    vector = jnp.asarray(vector, flat.point.dtype)
+
+    def derivative(function: Product) -> Product:
+        return lambda point: jax.jvp(function, (point,), (vector,))[1]
+
+    rule = any(
+        "bwd" in getattr(x, "params", ())
+        for x in nodes(jax.make_jaxpr(flat.each)(flat.point))
+    )
+    curvatures = (
+        jnp.full(batch.size, jnp.nan)
+        if rule
+        else derivative(derivative(flat.each))(flat.point)
+    )
+    short = jnp.maximum(least - curvatures, 0) - precision(params) ** (2 / 3) * abs(
+        curvatures
+    )
+    return jnp.mean(
+        short if batch.weights is None else short * batch.weights, dtype=vector.dtype
+    )
 
 
 def scores(loss: Loss, params: PyTree, basis: Any, shift: Any, batch: Batch) -> jax.Array:

@@ -17,7 +17,7 @@ from adaspider_jax._trees import PyTree
 from adaspider_jax.data.sparse_rows import is_sparse_rows
 
 _KEEP_ZERO = """
-    abs asinh atan convert_element_type copy copy_p expm1 log1p neg sign sin sqrt square
+    abs asinh atan convert_element_type copy expm1 log1p neg sign sin sqrt square
     stop_gradient tanh
 """
 _ADVICE = {
@@ -26,7 +26,7 @@ _ADVICE = {
     "x @ w + z @ v for further features.",
     "dynamic_slice gather slice split": "Slice the matrix beforehand, and pass a column "
     "that the loss reads alone as a dense array beside it.",
-    "cond custom_jvp_call custom_vjp_call scan while": "Compute x @ w first, and pass that.",
+    "cond custom_jvp_call custom_vjp_call scan while": "Compute x @ w beforehand.",
 }
 
 

@@ -18,7 +18,7 @@ from adaspider_jax._cache_keys import Keyed, digest
 from adaspider_jax._compat import detach_constants
 from adaspider_jax._jaxprs import Place
 from adaspider_jax._trees import PyTree, is_traced
-from adaspider_jax.problem import parameters
+from adaspider_jax.problem import parameters, penalty
 from adaspider_jax.problem.loss import Loss
 from adaspider_jax.problem.packing import Packing
 
@@ -46,6 +46,17 @@ class TracedLoss(Loss):
     def inlined(self, params: PyTree, example: PyTree) -> tuple[jax.Array, PyTree]:
         """The same, with its equations at the top of the caller's trace."""
         return self._replay(params, example, *self.args)
+
+    @property
+    def penalised(self) -> bool:
+        """Whether a summand is known that is the same for every row."""
+        return self._replay.without_rows is not None
+
+    def penalty(self, params: PyTree) -> jax.Array:
+        """That summand."""
+        replay = self._replay
+        row = [jax.numpy.zeros(x.aval.shape, x.aval.dtype) for x in replay.row]
+        return replay(params, row, *self.args, further=replay.without_rows)[0]
 
     @property
     def outputs(self) -> tuple[Any, PyTree]:
@@ -86,7 +97,7 @@ def trace_loss(
 
     known = _known((_structure(jaxpr, slots), jax.tree.structure(outputs)))
     if not known:
-        replay = _Replay(jaxpr, slots, jax.tree.leaves(free), outputs)
+        replay = _Replay(jaxpr, slots, (free, example), outputs)
         # A custom derivative is part of the loss, and only the gradient shows it.
         differentiated = jax.value_and_grad(replay, has_aux=True)
         gradient = jax.make_jaxpr(differentiated)(free, example, *args)
@@ -107,15 +118,22 @@ class _Replay:
     """Runs a trace, with other values for its numbers."""
 
     def __init__(
-        self, jaxpr: core.Jaxpr, slots: _Slots, free: list[Any], outputs: Any
+        self, jaxpr: core.Jaxpr, slots: _Slots, inputs: PyTree, outputs: Any
     ) -> None:
         self._jaxpr, self._slots, self.outputs = jaxpr, slots, outputs
-        self._count = len(free)
+        self._count, columns = (len(jax.tree.leaves(tree)) for tree in inputs)
+        self.row: Any = jaxpr.invars[self._count : self._count + columns]
         # JAX transforms a jitted function once, however many programs call it.
         self.cached = jax.jit(self.__call__)
 
     def __call__(
-        self, params: PyTree, example: PyTree, consts: Any, numbers: Any, *held: Any
+        self,
+        params: PyTree,
+        example: PyTree,
+        consts: Any,
+        numbers: Any,
+        *held: Any,
+        further: Any = None,
     ) -> Any:
         def edit(slots: Any, operands: list[Any], run: _jaxprs.Run) -> list[Any]:
             for position, dtype, index in slots:
@@ -126,6 +144,7 @@ class _Replay:
         edits: dict[Place, _jaxprs.Edit] = {
             at: functools.partial(edit, own) for at, own in self._slots.items()
         }
+        edits |= further or {}
         inputs = jax.tree.leaves(params)
         if len(inputs) < self._count:
             inputs, skips = self._packing.unpack(*inputs)
@@ -133,6 +152,10 @@ class _Replay:
         inputs += jax.tree.leaves((example, held))
         results = _jaxprs.replay(self._jaxpr, consts, inputs, edits)
         return jax.tree.unflatten(jax.tree.structure(self.outputs), results)
+
+    @functools.cached_property
+    def without_rows(self) -> dict[Place, _jaxprs.Edit] | None:
+        return penalty.without_rows(self._jaxpr, self.row)
 
     @functools.cached_property
     def _packing(self) -> Packing:

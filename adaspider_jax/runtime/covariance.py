@@ -64,8 +64,8 @@ def covariance(
     layout = Layout(given)
     if len(layout.start) > dense.LARGEST_MATRIX:
         raise ValueError(
-            f"params has {len(layout.start):,} entries, and a covariance matrix can have at "
-            f"most {dense.LARGEST_MATRIX:,} rows. Bootstrap the fit with asj.solve."
+            f"params has {len(layout.start):,} entries, and a covariance matrix can have "
+            f"at most {dense.LARGEST_MATRIX:,} rows. Bootstrap the fit with asj.solve."
         )
     codes = None if clusters is None else _as_codes(clusters, problem)
     if problem.loss.check:

@@ -53,6 +53,7 @@ class Executor(Objective):
         self.x64, self.size, self.exact = jax.enable_x64.value, problem.size, True
         self._mesh, self._budget = problem.source.mesh, budget
         self.hosts, self.regularized = Hosts(self._mesh), problem.prox is not None
+        self.penalised = problem.loss.penalised
         self.curved = regularizers.is_curved(problem.prox)
         placement.require_off_mesh(problem.loss, self._mesh)
         loss, prox = placement.place((problem.loss, problem.prox), self._mesh)
@@ -163,6 +164,20 @@ class Executor(Objective):
             if _is_usable(images, products is _HVPS[0]):
                 return images + self._bend(x, vectors), share
         return np.zeros_like(vectors), share
+
+    @in_own_precision
+    def penalty_hvps(self, x: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+        """The Hessian of the penalty times each row of `vectors`."""
+        operands = self.params(x), self.place(vectors)
+        return np.asarray(programs.penalty_hvps(self.problem.loss, *operands), float)
+
+    @in_own_precision
+    def are_rows_convex(self, x: np.ndarray, vector: np.ndarray, least: Any) -> Any:
+        """Whether each row's loss curves by at least `least` along `vector`."""
+        self._budget.spend(2 * self.size)
+        like = jax.ShapeDtypeStruct((), wide_dtype(self.outline))
+        operands = self.params(x), *self.place((vector, np.asarray(least)))
+        return np.asarray(self._mean(second_order.concavity, like, *operands)) <= 0
 
     @in_own_precision
     def outer_products(

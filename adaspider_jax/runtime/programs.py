@@ -8,7 +8,7 @@ import jax
 from adaspider_jax._compat import quick_jit
 from adaspider_jax._programs import Program
 from adaspider_jax._trees import PyTree
-from adaspider_jax.problem import regularizers
+from adaspider_jax.problem import regularizers, second_order
 from adaspider_jax.solver import iterate
 
 # Below this many rows, compiling usually takes far longer than the run.
@@ -16,6 +16,7 @@ _FEW_ROWS = 10_000
 
 
 start = Program(iterate.start, static=1)
+penalty_hvps = Program(second_order.penalty_hvps)
 land = Program(regularizers.land)
 regularizer_hvps = Program(regularizers.hvps)
 

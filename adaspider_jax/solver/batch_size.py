@@ -16,9 +16,11 @@ from adaspider_jax.problem.finite_sum import FiniteSum
 from adaspider_jax.problem.loss import Loss
 
 # A step of autospider reads or writes about this many vectors of the parameters' size.
-_VECTORS = 80
+_VECTORS = 40
 # In the time of one entry of those, a CPU does this many terms of a matrix product.
 _PRODUCTS = 8
+# With fewer mini-batches in the data, autospider has no inner loop.
+_FEWEST_STEPS = 8
 # An entry that is gathered or scattered takes as long as this many.
 _RANDOM_ACCESS = 4
 
@@ -47,7 +49,9 @@ def balanced_batch_size(problem: FiniteSum, params: PyTree) -> int:
     key = jax.tree.structure(inputs), *((x.shape, x.dtype) for x in jax.tree.leaves(inputs))
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
     work = max(_work_of_a_row(Keyed(key, shapes)), source.row_entries)
-    return int(np.clip(overhead / (2 * work), least, source.size))
+    return int(
+        np.clip(overhead / (2 * work), least, max(least, source.size // _FEWEST_STEPS))
+    )
 
 
 @functools.lru_cache(maxsize=32)

@@ -184,7 +184,10 @@ class Schedule(NamedTuple):
             & (finding != Finding.KINK)
             & (point.loss < self.loss - GAP * abs(point.loss))
         )
-        longer = xp.maximum(2 * self.wait, xp.minimum(price, CHEAP))
+        # The epochs get a fair part of what a long test has taken.
+        longer = xp.maximum(
+            2 * self.wait, xp.maximum(xp.minimum(price, CHEAP), report.passes / 2)
+        )
         return self.refreshed(progress)._replace(
             loss=xp.where(progress, point.loss, self.loss),
             settled=xp.asarray(False),

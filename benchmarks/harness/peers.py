@@ -1,4 +1,4 @@
-"""The peers that take any JAX loss. Each maps a setting to an answer, and keeps its code."""
+"""The peers that take any JAX loss. Each maps a setting to an answer."""
 
 import functools
 
@@ -73,12 +73,14 @@ def optimistix_solver(objective, solver, max_steps=4000):
 
 
 def scipy_lbfgs(objective, callback=None):
-    """So many iterations, on a jitted gradient."""
+    """So many iterations, on a jitted gradient, each of which any `callback` is shown."""
     threads, value_and_grad = ThreadpoolController(), jax.jit(jax.value_and_grad(objective))
 
     def run(start, data, iterations):
         def fun(w):
             value, grad = value_and_grad(w.astype(start.dtype), data)
+            if callback:
+                callback(grad)
             return float(value), np.asarray(grad, np.float64)
 
         options = {"maxiter": iterations, "maxfun": 10**9, "ftol": 0, "gtol": 0}

@@ -183,9 +183,19 @@ def sparse(rng):
     return _problem(loss, d, words, y)
 
 
-def million(rng):
-    x = _features(rng, 1_000_000, 100, 1e4)
+def logistic(rows, condition, features=100):
+    rng = np.random.default_rng(0)
+    x = _features(rng, rows, features, condition)
     return _ridge_logistic(x, _labels(rng, _signal(rng, x, 2)))
+
+
+def million(rng):
+    return logistic(10**6, 1e4)
+
+
+def fashion(rng):
+    pixels, y = datasets.fashion_mnist()
+    return _softmax(pixels / 255, y)
 
 
 def low_rank(rng):

@@ -5,6 +5,7 @@ import warnings
 import numpy as np
 
 import adaspider_jax as asj
+from benchmarks.harness.accuracy import Judge
 from benchmarks.suite import peers
 
 CHANGES = {
@@ -53,6 +54,7 @@ def measure(problem):
         "again": [again.status.name, again.passes],
     }
     if problem.convex:
-        first, last, optimum = peers.losses(problem, [problem.start, default.params])
+        judge = Judge(problem, default.params)
+        first, last, optimum = judge.first, judge.value(default.params), judge.best
         row["gap"] = [(last - optimum) / (first - optimum), (last - optimum) / abs(optimum)]
     return row

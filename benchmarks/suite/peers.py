@@ -1,67 +1,37 @@
-"""Passes that the peers take, and the float64 optimum."""
+"""Passes that the peers take."""
 
+import contextlib
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import scipy.optimize
 
 import adaspider_jax as asj
+from benchmarks.harness.peers import in_either_precision, mean_loss, scipy_lbfgs
 
 RTOL = 1e-4
 BUDGET = 2000
 GRID_BUDGET_AT_A_MILLION = 30
 SEEDS = range(5)
 TUNED = {"SpiderBoost": asj.spiderboost, "SVRG": asj.svrg, "Adam": optax.adam}
-_value_and_grad = jax.jit(asj.FiniteSum.value_and_grad)
-
-
-def in_float64(problem):
-    """Call it, and use what it returns, under `jax.enable_x64`."""
-    data = [x.astype(float) if x.dtype.kind == "f" else x for x in problem.data]
-    return asj.FiniteSum(problem.loss, tuple(data))
 
 
 def lbfgs(problem):
     """SciPy's L-BFGS in float64, with no stopping rule but the tolerance."""
     norms = []
 
-    def evaluate(w):
-        value, grad = _value_and_grad(objective, w)
+    def count(grad):
         norms.append(np.linalg.norm(grad))
         if norms[-1] <= RTOL * norms[0] or len(norms) >= BUDGET:
             raise StopIteration
-        return float(value), np.asarray(grad)
 
-    with jax.enable_x64(True):
-        objective = in_float64(problem)
-        try:
-            start, options = problem.start.astype(float), {"ftol": 0, "gtol": 0}
-            scipy.optimize.minimize(
-                evaluate, start, jac=True, method="L-BFGS-B", options=options
-            )
-        except StopIteration:
-            pass
+    solver = scipy_lbfgs(mean_loss(problem.loss), count)
+    run, *_ = in_either_precision(solver, (problem.start, problem.data), [])
+    with contextlib.suppress(StopIteration):
+        run((True, BUDGET))
     return len(norms) if norms[-1] <= RTOL * norms[0] else np.inf
-
-
-def losses(problem, points):
-    """The float64 loss at each point, and last at the optimum near the last of them."""
-    with jax.enable_x64(True):
-        objective = in_float64(problem)
-        points = [np.asarray(point, float) for point in points]
-        product = jax.jit(lambda f, w, v: jax.jvp(f.grad, (w,), (v,))[1])
-        optimum = scipy.optimize.minimize(
-            lambda w: jax.device_get(_value_and_grad(objective, w)),
-            points[-1],
-            jac=True,
-            hessp=lambda w, v: np.asarray(product(objective, w, v)),
-            method="trust-ncg",
-            options={"gtol": 1e-10, "maxiter": 10, "initial_trust_radius": 100},
-        )
-        return [float(_value_and_grad(objective, w)[0]) for w in points] + [optimum.fun]
 
 
 @functools.partial(jax.jit, static_argnums=0)

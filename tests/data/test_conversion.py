@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from jax.experimental.sparse import BCOO
 from scipy import sparse
 
 import adaspider_jax as asj
@@ -158,9 +157,7 @@ BAD_DATA = {
     "None in a list": ([1.0, None], "objects"),
     "ragged": ([[1.0, 2.0], [3.0]], "rows of different lengths.*Pad"),
     "two lists in a list": ([X.tolist(), Y.tolist()], "put them in a tuple"),
-    "CSR": ((sparse.csr_matrix(X), Y), r"data\[0\] is a sparse matrix.*toarray"),
-    "DOK": ((sparse.dok_array(X), Y), "sparse matrix"),
-    "BCOO": (BCOO((Y[:1], np.zeros((1, 2), np.int32)), shape=(3, 3)), "sparse matrix"),
+    "a sparse vector": ((X, sparse.coo_array(Y)), r"data\[1\] is sparse with shape"),
     "generator": ((row for row in X), "generator.*Stack"),
     "zip": (zip(X, Y, strict=True), "generator or other iterable"),
     "dict values": ({"x": X}.values(), "generator or other iterable"),

@@ -129,7 +129,9 @@ class HessianSample(NamedTuple):
 
         seen = stiffness > 0
         logs = jnp.where(seen, jnp.log(stiffness), 0)
-        count, firsts, seconds = totals(seen, logs, logs**2)
+        # A mere lower bound says nothing of how far the curvatures are from their middle.
+        measured = jnp.where(curvatures > 0, logs, 0)
+        count, firsts, seconds = totals(curvatures > 0, measured, measured**2)
         logs = jnp.where(seen, logs - firsts / count, 0)
         spread = jnp.maximum(
             jnp.sqrt(seconds / count - (firsts / count) ** 2), logs.max() / 2

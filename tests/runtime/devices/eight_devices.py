@@ -57,7 +57,7 @@ def test_it_reaches_the_optimum_and_moves_no_rows(name, monkeypatch):
     calls, optimizer = {}, getattr(asj, name)()
 
     def record(name, program, *args):
-        calls[name] = functools.partial(program.lower, *args)
+        calls[name] = functools.partial(program.at(*args).lower, *args)
         return program(*args)
 
     single = fit()
