@@ -1,5 +1,6 @@
 """Every test of a JAX version and every XLA option, each with the version that ends it."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -22,9 +23,9 @@ _OPERATIONS = """
     abs add add_any and broadcast_in_dim cbrt clamp concatenate convert_element_type
     copy cos div dot_general dynamic_slice dynamic_update_slice eq erf erfc exp expm1 ge
     gt integer_pow iota is_finite le log log1p logistic lt max min mul ne neg not
-    one_minus_square or pad pow reduce reduce_and reduce_max reduce_min reduce_or
-    reduce_sum rem reshape rsqrt select_n shift_right_logical sign sin slice split sqrt
-    square squeeze stack stop_gradient sub tanh transpose unstack xor
+    one_minus_square or pad platform_index pow reduce reduce_and reduce_max reduce_min
+    reduce_or reduce_sum rem reshape rsqrt select_n shift_right_logical sign sin slice
+    split sqrt square squeeze stack stop_gradient sub tanh transpose unstack xor
 """
 _SIMPLE = frozenset(_OPERATIONS.split())
 _TYPES = ("bool", "int8", "uint8", "int32", "uint32", "int64", "float32", "float64")
@@ -78,7 +79,7 @@ def in_one_kernel(loop: Callable[[], PyTree]) -> PyTree:
     arithmetic of a step on one row. From JAX 0.12, XLA picks such loops out unasked.
     Before, it has to be told, and fails on a loop with anything but simple operations.
 
-    `loop()` must be traced for a CPU, and never be batched or differentiated.
+    `loop()` must never be batched or differentiated.
     """
     # With several devices, XLA may put communication anywhere.
     if jax.__version_info__ >= (0, 12) or jax.device_count() > 1:
@@ -88,18 +89,21 @@ def in_one_kernel(loop: Callable[[], PyTree]) -> PyTree:
     def run(inputs: list[Any]) -> list[Any]:
         return jax.core.eval_jaxpr(closed.jaxpr, inputs)
 
-    if _is_simple(closed.jaxpr) and all(
-        jnp.size(x) <= _LARGEST_INPUT for x in closed.consts
-    ):
+    def fused() -> list[Any]:
         # XLA aborts on a kernel that ignores an input, so each is an output as well.
         call = jax.jit(lambda inputs: (run(inputs), jax.lax.optimization_barrier(inputs)))
         # Metadata on a value goes to the operation that made it, which is the call.
         marked = set_xla_metadata(
             call(closed.consts), xla_cpu_small_call=True, inlineable=False
         )
-        results, _ = jax.lax.optimization_barrier(marked)
+        return jax.lax.optimization_barrier(marked)[0]
+
+    plain = functools.partial(run, closed.consts)
+    small = all(jnp.size(x) <= _LARGEST_INPUT for x in closed.consts)
+    if small and _is_simple(closed.jaxpr):
+        results = jax.lax.platform_dependent(cpu=fused, default=plain)
     else:
-        results = run(closed.consts)
+        results = plain()
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 

@@ -1,5 +1,6 @@
 """Arithmetic on pytrees that Optax does not offer."""
 
+import functools
 from collections.abc import Iterator, MappingView
 from typing import Any, NamedTuple
 
@@ -13,7 +14,12 @@ PyTree = Any
 
 def is_stream(node: Any) -> bool:
     """Whether `node` is a generator or the like, which JAX warns of meeting in a pytree."""
-    return isinstance(node, Iterator | MappingView)
+    return _is_stream_type(type(node))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=256)
+def _is_stream_type(kind: type) -> bool:
+    return issubclass(kind, Iterator | MappingView)
 
 
 def is_traced(tree: PyTree) -> bool:

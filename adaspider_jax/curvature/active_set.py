@@ -36,7 +36,7 @@ def newton(objective: Objective, model: Model, origin: Point) -> Bounded:
     far = 1e3 * (abs(x) + abs(model.directions) @ abs(step))
     lower, upper = (_wall(objective, origin, side * far) for side in (-1, 1))
     # In these coordinates the Hessian is the identity, and the best step is the gradient.
-    whiten = divide(1, abs(model.curvatures)) ** 0.5
+    whiten = model.softness**0.5
     basis = model.directions * whiten
 
     def advance(carry: tuple[Array, ...]) -> tuple[Array, ...]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from adaspider_jax.curvature import criteria, dense, flat_directions
-from adaspider_jax.curvature.model import divide, null_curvature
+from adaspider_jax.curvature.model import null_curvature
 from adaspider_jax.curvature.objective import Objective, Point
 
 # A point may be this many standard errors from the optimum. It has about the same errors.
@@ -58,7 +58,7 @@ def estimate(
             "abs, max or relu, and so no standard errors. Smooth the loss, or bootstrap it."
         )
     curvatures, directions = model.curvatures, model.directions
-    basis = directions * divide(1, abs(curvatures)) ** 0.5
+    basis = directions * model.softness**0.5
     # Rows that are fitted exactly have no gradient here, however the point was rounded.
     optimum = point.x + directions @ model.newton(point)
     scores = scores_at(optimum, basis)

@@ -10,9 +10,10 @@ Neither changes under any linear change of the parameters.
 
 from typing import NamedTuple
 
-from adaspider_jax._control_flow import namespace
+from adaspider_jax._control_flow import namespace, while_loop
 from adaspider_jax.curvature.model import FLOAT64_EPS, Model, divide
 from adaspider_jax.curvature.objective import Array, Objective, Point, Rounding
+from adaspider_jax.data.blocks import block_size
 
 # A converged point leaves at most this part of the gap from the start and of the loss,
 # and is at most this many standard errors from the optimum.
@@ -20,6 +21,8 @@ GAP, DISTANCE = 1e-6, 0.01
 # The gap is half the decrement on a parabola, and all of it on an exponential. A tenth of
 # the promise leaves room for anything between, and for an estimate from below.
 AIM = GAP / 10
+# The thin sample of the scores has this many rows for each parameter.
+_ROWS = 8
 
 
 class Limits(NamedTuple):
@@ -50,7 +53,7 @@ def limits(objective: Objective, model: Model, point: Point, first_loss: Array) 
     xp, size, rounding = namespace(point.x), abs(point.loss), objective.rounding
     eps, leverage = rounding.arithmetic, model.leverage(point, rounding)
     # An error in each row's gradient is amplified by the softness of each direction.
-    softness = size * divide(1, abs(model.curvatures)).sum()
+    softness = size * model.softness.sum()
     # A loss that tends to zero at zero has no other size to be judged by.
     vanished = eps**2 * xp.minimum(1, abs(first_loss))
     stored = (xp.maximum(rounding.storage, eps) ** 2 * leverage).sum()
@@ -74,21 +77,36 @@ def limits(objective: Objective, model: Model, point: Point, first_loss: Array) 
 
 def is_within_standard_errors(
     objective: Objective, model: Model, point: Point, stride: Array, zero: Array
-) -> Array:
-    """Whether the score is small, over the directions that have standard errors.
+) -> tuple[Array, Array]:
+    """Whether the score is small where there are standard errors, and the passes taken.
 
     C is taken where the Newton step ends. Rows that are fitted exactly have no gradient
     there, however the answer is rounded, and so their directions drop out. A sample of
-    the rows gives a lower bound on C, and so an upper bound on the score.
+    the rows gives a lower bound on C, and so an upper bound on the score. So a thin one
+    is tried before that of the Hessian.
     """
     xp = namespace(point.x)
-    basis = model.directions * divide(1, abs(model.curvatures)) ** 0.5
+    basis = model.directions * model.softness**0.5
     optimum = point.x + model.directions @ model.newton(point)
-    products = objective.outer_products(
-        optimum, basis, point.mapping - point.gradient, stride
+    shift = point.mapping - point.gradient
+
+    def attempt(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        own, _, _, passes = carry
+        products, share = objective.outer_products(optimum, basis, shift, own)
+        variances, axes = xp.linalg.eigh(products)
+        noisy = variances > xp.maximum(
+            zero, 16 * objective.rounding.arithmetic * variances[-1]
+        )
+        score = divide((point.mapping @ basis @ axes) ** 2, variances * noisy).sum()
+        # Half the distance leaves room for another estimate of the standard errors.
+        close = objective.size * score / share <= (DISTANCE / 2) ** 2
+        # Rows that the Hessian has seen may hold a direction that these leave out.
+        close &= (own == stride) | (noisy.sum() >= (model.curvatures != 0).sum())
+        return stride, close, close | (own == stride), passes + share
+
+    thin = xp.maximum(stride, objective.size // max(_ROWS * len(basis), block_size()))
+    no = xp.asarray(False)
+    _, close, _, passes = while_loop(
+        lambda x: ~x[2], attempt, (thin, no, no, 0 * model.share)
     )
-    variances, axes = xp.linalg.eigh(products)
-    noisy = variances > xp.maximum(zero, 16 * objective.rounding.arithmetic * variances[-1])
-    score = objective.size * divide((point.mapping @ basis @ axes) ** 2, variances * noisy)
-    # Half the distance leaves room for another estimate of the standard errors.
-    return score.sum() / model.share <= (DISTANCE / 2) ** 2
+    return close, passes

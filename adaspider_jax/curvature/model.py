@@ -1,6 +1,6 @@
 """A quadratic model of the objective, along directions that do not interact."""
 
-from typing import NamedTuple
+import dataclasses
 
 from adaspider_jax._control_flow import namespace
 from adaspider_jax.curvature.objective import Array, Point, Rounding
@@ -12,10 +12,8 @@ WILD = 100
 
 def divide(numerator: Array, denominator: Array) -> Array:
     """The quotient, or zero where the denominator is."""
-    xp = namespace(denominator)
-    return xp.where(
-        denominator == 0, 0, numerator / xp.where(denominator == 0, 1, denominator)
-    )
+    zero = denominator == 0
+    return namespace(denominator).where(zero, 0, numerator / (denominator + zero))
 
 
 def huge(like: Array) -> int:
@@ -62,7 +60,8 @@ def curvature_or_stand_in(
     return xp.where(abs(curvatures) > least, curvatures, 0)
 
 
-class Model(NamedTuple):
+@dataclasses.dataclass
+class Model:
     """The Hessian H at some point, diagonalised along some directions.
 
     Attributes:
@@ -74,6 +73,8 @@ class Model(NamedTuple):
         share: The part of the data that H was measured on.
         leftover: An estimate of the decrement that lies outside the directions.
         passes: What it cost to measure.
+        softness: One over the size of each curvature, or zero.
+        scale: One over each unit, or zero.
     """
 
     directions: Array
@@ -85,15 +86,18 @@ class Model(NamedTuple):
     leftover: Array
     passes: Array
 
+    def __post_init__(self) -> None:
+        self.softness, self.scale = divide(1, abs(self.curvatures)), divide(1, self.units)
+
     def slopes(self, point: Point) -> Array:
         """The derivative along each direction."""
         return point.mapping @ self.directions
 
     def decrement(self, point: Point) -> Array:
         """The squared Newton decrement gᵀ|H|⁻¹g: twice the loss that is left to gain."""
-        along = divide(self.slopes(point) ** 2, abs(self.curvatures)).sum()
+        along = (self.slopes(point) ** 2 * self.softness).sum()
         # No parameter gains more alone than all do together.
-        alone = divide(point.mapping, self.units) ** 2
+        alone = (point.mapping * self.scale) ** 2
         return namespace(along).maximum(along + self.leftover, alone.max())
 
     def bound(self, point: Point) -> Array:
@@ -105,7 +109,7 @@ class Model(NamedTuple):
 
         Negative curvatures count by their size (Dauphin et al., 2014).
         """
-        return -divide(self.slopes(point), abs(self.curvatures))
+        return -self.slopes(point) * self.softness
 
     @property
     def linear(self) -> Array:
@@ -128,9 +132,9 @@ class Model(NamedTuple):
         a mean is that sits on one row, and counts that much less.
         """
         xp = namespace(point.x)
-        error = xp.maximum(rounding.storage, rounding.arithmetic) * self.units
+        error = xp.maximum(rounding.storage, rounding.arithmetic)
         return xp.minimum(
-            self.diagonal * point.x**2, divide(100 * point.mapping, error) ** 2
+            self.diagonal * point.x**2, (100 * point.mapping * self.scale / error) ** 2
         )
 
     def noise(self, point: Point, rounding: Rounding) -> Array:

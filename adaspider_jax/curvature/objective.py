@@ -109,5 +109,7 @@ class Objective(abc.ABC):
         """Whether each row's loss curves by at least `least` along `vector`."""
 
     @abc.abstractmethod
-    def outer_products(self, x: Array, basis: Array, shift: Array, stride: Array) -> Array:
-        """The mean of s·sᵀ over the rows read, for s = basisᵀ·(their gradient + shift)."""
+    def outer_products(
+        self, x: Array, basis: Array, shift: Array, stride: Array
+    ) -> tuple[Array, Array]:
+        """The mean of s·sᵀ, for s = basisᵀ·(a gradient + shift), and the share read."""

@@ -10,6 +10,8 @@ A sequence of tests is therefore a trust-region Newton method. A point is an opt
 4. the score is small (`criteria`).
 """
 
+import numpy as np
+
 from adaspider_jax._control_flow import namespace, select, when, while_loop
 from adaspider_jax.curvature import criteria, dense, flat_directions, krylov, trust_region
 from adaspider_jax.curvature.criteria import DISTANCE, GAP
@@ -68,7 +70,9 @@ class _Test:
     ) -> None:
         self.objective, self.model, self.origin = objective, model, origin
         self.first_loss, self.memory, self.tolerance = first_loss, memory, tolerance
-        self.xp, self.limits = namespace(origin.x), self.limits_at(origin)
+        self._limits: tuple[Point, criteria.Limits] | None = None
+        self.xp = namespace(origin.x)
+        self.limits = self.limits_at(origin)
         self.decrement = model.decrement(origin)
         self.near = self.decrement <= self.limits.near
         self.noise = model.noise(origin, objective.rounding)
@@ -155,7 +159,7 @@ class _Test:
         xp, model, rounding = self.xp, self.model, self.objective.rounding
         if not self.complete:
             return report.with_finding(Finding.OPTIMUM)
-        close = criteria.is_within_standard_errors(
+        close, passes = criteria.is_within_standard_errors(
             self.objective, model, point, self.memory.stride, zero
         )
         # Arithmetic that is coarser than the data may have erased a direction.
@@ -164,7 +168,7 @@ class _Test:
         finding = xp.select(
             [blind, close], [Finding.ROUNDING, Finding.OPTIMUM], report.finding
         )
-        return report.costing(model.share).with_finding(finding)
+        return report.costing(passes).with_finding(finding)
 
     def obstacle(self, trial: Trial, end: Point) -> Array:
         """What keeps a point that is no optimum from getting better, if anything does."""
@@ -230,7 +234,9 @@ class _Test:
             return norm(point.mapping) <= self.tolerance
         part = min((DISTANCE / 100) ** 2 / 100, (DISTANCE / 3) ** 2 / self.objective.size)
         goal = self.xp.maximum(part * abs(point.loss), self.limits_at(point).floor)
-        return self.is_small(point) & (self.model.bound(point) <= goal)
+        return when(
+            self.model.bound(point) <= goal, lambda: self.is_small(point), np.False_
+        )
 
     def is_at_floor(self) -> Array:
         """Whether the origin is as good as a step could make it."""
@@ -238,4 +244,9 @@ class _Test:
 
     def limits_at(self, point: Point) -> criteria.Limits:
         """The limits on the decrement at `point`."""
-        return criteria.limits(self.objective, self.model, point, self.first_loss)
+        if self._limits and self._limits[0] is point:
+            return self._limits[1]
+        limits = criteria.limits(self.objective, self.model, point, self.first_loss)
+        # What was traced inside a branch is not known outside it.
+        self._limits = (point, limits) if self.xp is np else None
+        return limits

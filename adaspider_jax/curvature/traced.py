@@ -22,7 +22,7 @@ from adaspider_jax.problem.oracle import mask_like
 class TracedObjective(Objective):
     """A problem as a function of parameters with the structure and types of `params`.
 
-    Unless it `samples`, every pass reads all rows.
+    Unless it `samples`, every Hessian reads all rows.
     """
 
     def __init__(
@@ -90,9 +90,9 @@ class TracedObjective(Objective):
 
     def outer_products(
         self, x: jax.Array, basis: Any, shift: Any, stride: Any
-    ) -> jax.Array:
+    ) -> tuple[jax.Array, jax.Array]:
         """The mean outer product of the rows' gradients."""
-        return self._sampled(second_order.outer_products, stride, x, basis, shift)[0]
+        return self._sampled(second_order.outer_products, stride, x, basis, shift)
 
     def params(self, x: jax.Array) -> PyTree:
         """`x` as the loss takes it."""
@@ -112,7 +112,7 @@ class TracedObjective(Objective):
     ) -> tuple[jax.Array, jax.Array]:
         """The mean over every `stride`-th block, and their share of the total weight."""
         share = jnp.ones((), x.dtype)
-        if not self._samples:
+        if not self._samples and function is second_order.hvps:
             stride = None
         if stride is not None:
             part = self._problem.source.traced_mean(Partial(Batch.weight), stride)

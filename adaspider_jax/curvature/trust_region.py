@@ -69,7 +69,7 @@ def visit(
     objective: Objective, model: Model, origin: Point, move: Array, fraction: Array
 ) -> Point:
     """The point after `move`, which is about that `fraction` of a Newton step."""
-    steps, pull = divide(fraction, model.units**2), origin.mapping - origin.gradient
+    steps, pull = fraction * model.scale**2, origin.mapping - origin.gradient
     return objective.evaluate(objective.land(origin.x + move, pull, steps))
 
 

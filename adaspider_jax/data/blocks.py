@@ -9,6 +9,7 @@ import numpy as np
 import optax
 
 from adaspider_jax._control_flow import any_lane, cond, select
+from adaspider_jax._hardware import hardware
 from adaspider_jax._trees import PyTree, RunningSum, wide_dtype, widen
 from adaspider_jax.data.pieces import in_pieces
 from adaspider_jax.data.source import Batch, BlockMean, Summable
@@ -19,14 +20,15 @@ _MOST_MERGED = 16
 
 
 def block_size() -> int:
-    """Rows in a block: few enough for a CPU's cache, or enough to fill an accelerator."""
-    return 1024 if jax.default_backend() == "cpu" else 8192
+    """The rows in a block, unless there is a reason for more."""
+    return hardware().block_rows
 
 
 def block_size_for(parameters: int, row_entries: float) -> int:
-    """More, where the work that every block does on all parameters would swamp its rows."""
-    wanted = _ENTRIES_PER_PARAMETER * parameters / max(row_entries, 1)
-    return block_size() * min(max(1, int(wanted) // block_size()), _MOST_MERGED)
+    """More, to fill an accelerator, or where work on the parameters swamps the rows."""
+    entries = block_size() * max(row_entries, 1)
+    merged = min(_ENTRIES_PER_PARAMETER * parameters // entries, _MOST_MERGED)
+    return block_size() * int(max(1, merged, hardware().block_entries // entries))
 
 
 def zero_sum(like: PyTree, *stacked: int) -> RunningSum:
@@ -80,7 +82,8 @@ class Blocks(Summable):
         """A sum of no blocks."""
         # A program compiles again for an array that is not committed as the last was.
         homes = (x.sharding for x in jax.tree.leaves(self) if getattr(x, "committed", 0))
-        return jax.device_put(zero_sum(like), next(homes, None))
+        home = next(homes, None)
+        return zero_sum(like) if home is None else jax.device_put(zero_sum(like), home)
 
     def add_blocks(
         self,

@@ -6,11 +6,10 @@ from typing import Any
 import jax
 import optax
 
+from adaspider_jax._hardware import hardware
 from adaspider_jax._jaxprs import working_bytes
+from adaspider_jax._precision import full_precision, relaxed_on_cpu
 from adaspider_jax._trees import PyTree, RunningSum
-
-# The intermediate values of the rows that are worked on together take at most this much.
-WORKING_BYTES = 2**28
 
 
 def piece_length(function: Callable[[Any], PyTree], batch: Any) -> int:
@@ -23,14 +22,15 @@ def piece_length(function: Callable[[Any], PyTree], batch: Any) -> int:
         return working_bytes(jax.make_jaxpr(function)(rows))
 
     length, whole = batch.size, needed(batch.size)
-    if whole <= WORKING_BYTES or length == 1:
+    if whole <= (room := hardware().working_bytes) or length == 1:
         return length
     # What one row needs is mostly shared by all, as the gradient is.
     least = needed(1)
     each = max(1, (whole - least) // (length - 1))
-    return min(length, max(1, max(WORKING_BYTES, least - each) // each))
+    return min(length, max(1, max(room, least - each) // each))
 
 
+@full_precision()
 def in_pieces(mean: Callable[[Any], PyTree], batch: Any) -> PyTree:
     """`mean(batch)`, a few rows at a time if all at once take too much memory."""
 
@@ -39,13 +39,15 @@ def in_pieces(mean: Callable[[Any], PyTree], batch: Any) -> PyTree:
 
     shared = jax.jit(lambda batch: mean(batch))  # Each shape is traced only once.
     whole = shared.trace(batch)
-    fits = working_bytes(whole.jaxpr) <= WORKING_BYTES
+    fits = working_bytes(whole.jaxpr) <= hardware().working_bytes
     length = batch.size if fits else piece_length(shared, batch)
     if length == batch.size:
-        return shared(batch)
+        return relaxed_on_cpu(shared, batch)
 
     def add(start: Any, count: int, total: RunningSum) -> RunningSum:
-        return total.add(optax.tree.scale(count / batch.size, shared(rows(start, count))))
+        return total.add(
+            optax.tree.scale(count / batch.size, relaxed_on_cpu(shared, rows(start, count)))
+        )
 
     pieces, rest = divmod(batch.size, length)
     total = jax.lax.fori_loop(

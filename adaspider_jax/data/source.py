@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from adaspider_jax._cache_keys import keyed_by_trace
 from adaspider_jax._chunks import MAX_COUNT
 from adaspider_jax._programs import Program
-from adaspider_jax._trees import PyTree, RunningSum, count_entries, is_traced
+from adaspider_jax._trees import PyTree, RunningSum, count_entries, is_staging, is_traced
 from adaspider_jax.data.pieces import in_pieces
 from adaspider_jax.data.table import Table
 
@@ -45,7 +45,7 @@ class Batch(NamedTuple):
 
     def mean(self, block_mean: BlockMean) -> PyTree:
         """The mean over these rows of what `block_mean` averages over some."""
-        return in_pieces(block_mean, self) if is_traced(self) else block_mean(self)
+        return in_pieces(block_mean, self) if is_staging() else block_mean(self)
 
     def each(self, for_each_row: BlockMean) -> PyTree:
         """A result for each row, stacked along the first axis."""

@@ -23,8 +23,8 @@ def as_strata(data: PyTree, weights: Any, mesh: jax.sharding.Mesh | None) -> Str
     """The checked rows on the device, or on those of `mesh`."""
     if Hosts(mesh).several:
         raise ValueError(
-            "Sparse matrices cannot be dealt over several hosts. Use one host's devices, or "
-            "pass each row's columns and values as arrays that are padded with zeros."
+            "Sparse matrices cannot be dealt over several hosts. Use one host's devices, "
+            "or pass each row's columns and values as arrays, padded with zeros."
         )
     data = conversion.map_named(_as_checked, data, "data")
     size = conversion.count_rows(data)

@@ -8,6 +8,7 @@ import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
+from adaspider_jax._precision import full_precision
 from adaspider_jax._trees import PyTree, precision, wide_dtype, widen
 from adaspider_jax.curvature import termination
 from adaspider_jax.curvature.objective import Rounding
@@ -75,10 +76,7 @@ def _update(
     )
     point = objective.point(params, *without_derivative(oracle.full_if(state.ledger.due)))
     first_loss = jnp.fmax(state.first_loss, point.loss)
-    # Accelerators round float32 products to fewer bits unless told otherwise.
-    with jax.default_matmul_precision(
-        None if jax.default_backend() == "cpu" else "highest"
-    ):
+    with full_precision():
         reached, report = termination.examine(objective, point, first_loss, state.memory)
     fulls = state.ledger.fulls + 1 + report.passes.astype(jnp.uint32)
     return unflatten(reached.x - own), state._replace(

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from adaspider_jax._precision import full_precision
 from adaspider_jax._promotion import users_rules
 from adaspider_jax._trees import PyTree, widen
 from adaspider_jax.data.source import Batch
@@ -79,6 +80,7 @@ class Loss:
         """Whether a summand is known that is the same for every row."""
         return False
 
+    @full_precision()  # A custom derivative is traced after the loss has returned.
     def evaluate(self, params: PyTree, batch: Batch) -> Evaluation:
         """Differentiates the mean: twice as fast as a gradient for each example."""
         (value, aux), grad = jax.value_and_grad(self.mean, has_aux=True)(params, batch)
@@ -106,15 +108,9 @@ class Loss:
         return output if self.has_aux else (output, None)
 
     def _call(self, params: PyTree, example: PyTree) -> Any:
-        # Accelerators round float32 products to fewer bits unless told otherwise,
-        # which would set a floor under the gradient norm. A CPU does not, and there
-        # the request only turns off XLA's fast kernels.
-        precision = jax.default_matmul_precision.value
-        if precision is None and jax.default_backend() != "cpu":
-            precision = "highest"
         params = jax.tree.map(_as_jax, params)
         args = jax.tree.map(lambda x: _widen_integers(_as_jax(x)), self.args)
-        with jax.default_matmul_precision(precision), users_rules():
+        with full_precision(), users_rules():
             try:
                 return self.function(params, example, *args)
             except _MISUSE as error:

@@ -14,6 +14,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from adaspider_jax._cache_keys import Keyed, fingerprint
+from adaspider_jax._precision import full_precision
 from adaspider_jax._trees import PyTree, as_arrays, ratio, wide_dtype, widen
 from adaspider_jax.prox import Prox
 
@@ -107,6 +108,7 @@ def ignores_structure(prox: PyTree) -> bool:
     )
 
 
+@full_precision()
 def hvps(prox: PyTree, params: PyTree, vectors: jax.Array) -> jax.Array:
     """The terms' Hessian times each flat row of `vectors`, and zero at their kinks."""
     point, unflatten = ravel_pytree(widen(params))
@@ -185,6 +187,7 @@ def _is_prox(node: Any) -> bool:
     return isinstance(node, Prox)
 
 
+@full_precision()
 def _map(
     covered: Callable[..., Any], plain: Callable[..., Any], prox: PyTree, *trees: PyTree
 ) -> PyTree:

@@ -12,7 +12,9 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
+from adaspider_jax._hardware import hardware
 from adaspider_jax._jaxprs import nodes
+from adaspider_jax._precision import full_precision
 from adaspider_jax._trees import PyTree, as_arrays, count_entries, precision, ratio, widen
 from adaspider_jax.data.source import Batch
 from adaspider_jax.problem.loss import Loss
@@ -97,7 +99,8 @@ def hvps(
     """`hvp` for at least the first `count` rows of `vectors`, and zeros for the rest."""
     flat = _FlatLoss(loss, params, batch)
     vectors = jnp.asarray(vectors, flat.point.dtype)
-    room = _ENTRIES // (batch.size * max(1, stored_per_row(loss, params, batch)))
+    entries = max(_ENTRIES, 2 * hardware().block_entries)
+    room = entries // (batch.size * max(1, stored_per_row(loss, params, batch)))
     groups = -(-len(vectors) // min(max(room, 1), _MOST_TOGETHER))
     width = -(-len(vectors) // groups)
     products = flat.products(width, exact)
@@ -148,6 +151,7 @@ def concavity(
     )
 
 
+@full_precision()
 def scores(loss: Loss, params: PyTree, basis: Any, shift: Any, batch: Batch) -> jax.Array:
     """For each row, without its weight, basisᵀ·(its gradient + shift)."""
     gradients = loss.per_example_grad(params, Batch(batch.rows))

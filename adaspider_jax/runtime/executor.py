@@ -14,7 +14,6 @@ from adaspider_jax._trees import PyTree, RunningSum, to_host, wide_dtype
 from adaspider_jax.curvature.model import huge
 from adaspider_jax.curvature.objective import Objective, Point, Rounding
 from adaspider_jax.data import summation
-from adaspider_jax.data.blocks import block_size
 from adaspider_jax.data.hosts import Hosts
 from adaspider_jax.problem import regularizers, second_order
 from adaspider_jax.problem.layout import Layout, unflatten
@@ -182,11 +181,11 @@ class Executor(Objective):
     @in_own_precision
     def outer_products(
         self, x: np.ndarray, basis: np.ndarray, shift: np.ndarray, stride: Any
-    ) -> np.ndarray:
+    ) -> tuple[np.ndarray, Any]:
         """The mean outer product of the rows' gradients, at one pass for a row read."""
         operands = self.params(x), *self.place((basis, shift))
-        products, _ = self._sampled(_OUTER_PRODUCTS, 1, stride, *operands)
-        return np.where(np.isfinite(products), products, 0)
+        products, share = self._sampled(_OUTER_PRODUCTS, 1, stride, *operands)
+        return np.where(np.isfinite(products), products, 0), share
 
     def chunk_size(self, job: Hashable) -> ChunkSize:
         """How much of `job` to do in one call."""
@@ -235,13 +234,12 @@ class Executor(Objective):
         self, function: Any, cost: int, stride: Any, *operands: Any
     ) -> tuple[np.ndarray, Any]:
         """The mean over every `stride`-th block, and their share of the total weight."""
-        blocks = -(-self.size // block_size())
-        self._budget.spend(cost * min(self.size, -(-blocks // int(stride)) * block_size()))
         like = (
             self._flat(len(self.layout.start)),
             jax.ShapeDtypeStruct((), wide_dtype(self.outline)),
         )
         if stride == 1:
+            self._budget.spend(cost * self.size)
             return np.asarray(self._mean(function, like, *operands)[0], float), np.float64(
                 1
             )
@@ -252,6 +250,7 @@ class Executor(Objective):
         )
         if not share:  # Those rows all have a weight of zero.
             return self._sampled(function, cost, 1, *operands)
+        self._budget.spend(round(cost * self.size * float(share)))
         return total.astype(float) / share, np.float64(share)
 
 

@@ -11,6 +11,7 @@ from jax.extend import core
 from adaspider_jax import _jaxprs
 from adaspider_jax._arguments import require_count
 from adaspider_jax._cache_keys import Keyed
+from adaspider_jax._hardware import hardware
 from adaspider_jax._trees import PyTree, count_entries, is_traced
 from adaspider_jax.problem.finite_sum import FiniteSum
 from adaspider_jax.problem.loss import Loss
@@ -41,7 +42,7 @@ def balanced_batch_size(problem: FiniteSum, params: PyTree) -> int:
 
     `problem` is prepared, and takes parameters with the shapes of `params`.
     """
-    source, overhead = problem.source, _VECTORS * count_entries(params)
+    source, overhead = problem.source, _VECTORS * count_entries(params) + hardware().launch
     least = choose_batch_size(None, source.size)
     if 2 * least * source.row_entries >= overhead:
         return least

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from adaspider_jax._hardware import hardware
 from adaspider_jax.curvature import dense, krylov
 from adaspider_jax.curvature.objective import Array
 from adaspider_jax.data.blocks import block_size
@@ -37,24 +38,25 @@ class Costs(NamedTuple):
         """How thinly the first Hessian may sample the rows, to cost a few gradients."""
         size, count = self.size, self.parameters
         rows = max(_ROWS_PER_PARAMETER * count, 8 * size // count, block_size())
-        return max(1, size // max(rows, _NEGLIGIBLE // count**2))
+        return max(1, size // max(rows, _NEGLIGIBLE * hardware().products // count**2))
 
     def price(self, stride: Array) -> Array:
         """About how many passes in float32 take as long as one test.
 
         Its steps take a few passes in float64, and the eigenvectors d³. A linear model's
-        Hessian is a matrix product, at half a pass for each parameter. A large nonlinear
-        model's takes two passes for each. A sample is quicker, but needs more steps.
+        Hessian is a matrix product, at a third of a pass for each parameter. A large
+        nonlinear model's takes two passes for each. A sample is quicker, but needs more
+        steps.
         """
-        size, count = self.size, self.parameters
+        size, count, speed = self.size, self.parameters, hardware().products
         if count > dense.MAX_PARAMETERS:
             return krylov.MAX_PRODUCTS / 2
         # Epochs are not worth compiling where whole Hessians take less time than that.
         compiling = _NEGLIGIBLE / 4 * max(1, self.operations / _SHORT_TRACE) ** 2
-        if (size + 4 * count) * count**2 <= compiling:
+        if (size / speed + 4 * count / speed**0.5) * count**2 <= compiling:
             return 6.0
-        each = 2.0 if self.nonlinear else 0.5
-        return 6 + each * count / stride**0.5 + count**2 / size
+        each = (2.0 if self.nonlinear else 0.3) / speed**0.25
+        return 6 + each * count / stride ** (1 / 3) + count**2 / size
 
     def needs_matrix(self, passes: float) -> bool:
         """Whether conjugate gradients have had their chance, on a Hessian that fits.

@@ -20,6 +20,8 @@ import optax
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
+from adaspider_jax._precision import full_precision
+from adaspider_jax._promotion import promoting
 from adaspider_jax._trees import PyTree, widen
 from adaspider_jax.curvature import dense, krylov
 from adaspider_jax.curvature.model import divide, norm, null_curvature
@@ -46,6 +48,8 @@ def with_derivatives(
         return answer
 
     @functools.partial(identity.defjvp, symbolic_zeros=True)
+    @promoting
+    @full_precision()
     def differentiate(primals: Any, tangents: Any) -> Any:
         answer = identity(*primals)  # This call carries the higher derivatives.
         leaves, structure = jax.tree.flatten(primals[0])

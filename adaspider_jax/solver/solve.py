@@ -12,6 +12,7 @@ from jax.flatten_util import ravel_pytree
 
 from adaspider_jax._arguments import require_positive
 from adaspider_jax._cache_keys import Keyed
+from adaspider_jax._precision import full_precision
 from adaspider_jax._programs import Program
 from adaspider_jax._promotion import promoting
 from adaspider_jax._trees import PyTree, as_arrays, precision, widen
@@ -119,6 +120,7 @@ class _Plan(NamedTuple):
 
 
 @functools.partial(Program, static=1)
+@full_precision()
 def _solve(plan: _Plan, problem: FiniteSum, start: PyTree, limits: Any, seed: Any) -> Any:
     start = jax.tree.map(lambda x: x.astype(x.dtype), as_arrays(start))
     x, unflatten = ravel_pytree(widen(start))

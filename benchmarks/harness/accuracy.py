@@ -11,7 +11,7 @@ _BLOCK = 2**16
 
 
 class Judge:
-    """Finds the optimum near an `answer` with SciPy, and then measures others against it."""
+    """Finds the optimum near an `answer` with SciPy, and measures others against it."""
 
     def __init__(self, problem, answer):
         self._problem, objective = problem, mean_loss(problem.loss)

@@ -6,13 +6,18 @@ import numpy as np
 import pytest
 
 import adaspider_jax as asj
-from adaspider_jax.data import blocks, pieces
+from adaspider_jax import _hardware
+
+
+def shrink(monkeypatch, **sizes):
+    for kind in ("CPU", "ACCELERATOR"):
+        monkeypatch.setattr(_hardware, kind, getattr(_hardware, kind)._replace(**sizes))
 
 
 @pytest.mark.parametrize("size", [1, 4, 5, 9, 11, 12, 27, 29])
 @pytest.mark.parametrize("weighted", [False, True])
 def test_every_row_has_its_exact_share(size, weighted, monkeypatch):
-    monkeypatch.setattr(blocks, "block_size", lambda: 4)
+    shrink(monkeypatch, block_rows=4, block_entries=0)
     weights = 1.0 + np.arange(size) % 3 * weighted
     problem = asj.FiniteSum(jnp.dot, np.eye(size), weights=weights if weighted else None)
     np.testing.assert_allclose(problem.grad(np.ones(size)), weights / weights.sum(), 1e-6)
@@ -30,11 +35,13 @@ def wide(w, a):
 )
 def test_a_large_working_set_is_taken_in_pieces(work):
     compiled = jax.jit(work).lower(asj.FiniteSum(wide, np.ones(2000)), 1.0).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < pieces.WORKING_BYTES
+    assert (
+        compiled.memory_analysis().temp_size_in_bytes < _hardware.hardware().working_bytes
+    )
 
 
 def test_pieces_give_the_mean_of_the_whole(monkeypatch):
-    monkeypatch.setattr(pieces, "WORKING_BYTES", 300)
+    shrink(monkeypatch, working_bytes=300)
     rows, weights = np.arange(37.0), np.arange(37) % 5
     problem = asj.FiniteSum(lambda w, a: (w - a) ** 2, rows, weights=weights)
     assert problem.grad(0.0) == pytest.approx(-2 * np.average(rows, weights=weights))

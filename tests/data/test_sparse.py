@@ -235,6 +235,7 @@ def test_solve_and_its_derivative():
         jax.eval_shape(total, weights, MATRICES["BCOO"])
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="The sizes of a CPU.")
 def test_the_default_batch_follows_the_cost_of_a_step():
     def batch_size(loss, shape, data, optimizer=None):
         problem, outline = (

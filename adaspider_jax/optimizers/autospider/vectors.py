@@ -1,13 +1,18 @@
 """Products and sums of flat vectors, in few compiled kernels."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
+from adaspider_jax._precision import relaxed_on_cpu
+from adaspider_jax._trees import is_staging
+
 
 def dot(a: jax.Array, b: jax.Array) -> jax.Array:
-    """A matrix product at full precision. Only accelerators need to be told."""
-    precision = None if jax.default_backend() == "cpu" else "highest"
-    return jnp.matmul(a, b, precision=precision)
+    """A matrix product at full precision."""
+    product = functools.partial(jnp.matmul, precision="highest")
+    return relaxed_on_cpu(product, a, b) if is_staging() else product(a, b)
 
 
 def totals(*terms: jax.Array) -> tuple[jax.Array, ...]:
