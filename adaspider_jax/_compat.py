@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
@@ -29,6 +30,21 @@ _OPERATIONS = """
 """
 _SIMPLE = frozenset(_OPERATIONS.split())
 _TYPES = ("bool", "int8", "uint8", "int32", "uint32", "int64", "float32", "float64")
+
+
+# Until JAX 0.8, this was `jax.experimental.enable_x64`.
+enable_x64: Any = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
+
+
+def x64_enabled() -> bool:
+    """Whether this thread has JAX's 64-bit types."""
+    return jax.dtypes.canonicalize_dtype(np.float64) == np.float64
+
+
+def no_mesh() -> Any:
+    """A context without the user's mesh. Until JAX 0.8, `set_mesh` takes no `None`."""
+    empty = jax.sharding.Mesh(np.empty((), object), ())
+    return jax.set_mesh(empty if jax.__version_info__ < (0, 8) else None)
 
 
 def quick_jit(function: Callable[..., Any], **options: Any) -> Any:
@@ -73,7 +89,7 @@ def unfused(compute: Callable[[], jax.Array], like: jax.Array) -> jax.Array:
 
 
 def in_one_kernel(loop: Callable[[], PyTree]) -> PyTree:
-    """Has XLA compile a loop of small operations into one CPU kernel. Until JAX 0.12.
+    """Has XLA make one CPU kernel of a loop of small operations. For JAX 0.10 and 0.11.
 
     Otherwise it launches each operation by itself, which takes four times as long as the
     arithmetic of a step on one row. From JAX 0.12, XLA picks such loops out unasked.
@@ -82,7 +98,7 @@ def in_one_kernel(loop: Callable[[], PyTree]) -> PyTree:
     `loop()` must never be batched or differentiated.
     """
     # With several devices, XLA may put communication anywhere.
-    if jax.__version_info__ >= (0, 12) or jax.device_count() > 1:
+    if not (0, 10) <= jax.__version_info__ < (0, 12) or jax.device_count() > 1:
         return loop()
     closed, shapes = jax.make_jaxpr(loop, return_shape=True)()
 

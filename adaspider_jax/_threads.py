@@ -7,15 +7,16 @@ from typing import Any
 import jax
 
 from adaspider_jax import _promotion
+from adaspider_jax._compat import enable_x64, x64_enabled
 
 
 def with_these_settings(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` for another thread, which has its own settings for types and places."""
-    x64, device = jax.enable_x64.value, jax.default_device.value
+    x64, device = x64_enabled(), jax.default_device.value
     rules = _promotion.current_rules()
 
     def call(*args: Any) -> Any:
-        with jax.enable_x64(x64), jax.default_device(device), _promotion.rules(rules):
+        with enable_x64(x64), jax.default_device(device), _promotion.rules(rules):
             return function(*args)
 
     return call

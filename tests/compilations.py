@@ -2,20 +2,23 @@
 
 import contextlib
 
-import jax
+import jax.monitoring
+
+_LISTS = []
+
+
+@jax.monitoring.register_event_duration_secs_listener
+def _listen(event, _seconds, **details):
+    if event == "/jax/core/compile/backend_compile_duration":
+        for names in _LISTS:
+            names.append(details.get("fun_name"))
 
 
 @contextlib.contextmanager
 def compilations():
     """Gives a list that grows by the name of each program compiled."""
-    names = []
-
-    def listen(event, _seconds, **details):
-        if event == "/jax/core/compile/backend_compile_duration":
-            names.append(details.get("fun_name"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
+    _LISTS.append([])
     try:
-        yield names
+        yield _LISTS[-1]
     finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
+        _LISTS.pop()

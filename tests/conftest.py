@@ -1,6 +1,8 @@
 import jax
 import pytest
 
+from adaspider_jax._compat import enable_x64
+
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_programs(tmp_path_factory, worker_id):
@@ -13,5 +15,5 @@ def shared_programs(tmp_path_factory, worker_id):
 
 @pytest.fixture
 def x64():
-    with jax.enable_x64(True):
+    with enable_x64(True):
         yield

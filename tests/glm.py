@@ -10,6 +10,7 @@ import optax
 import scipy.optimize
 
 import adaspider_jax as asj
+from adaspider_jax._compat import enable_x64
 
 N, D = 2000, 12
 LINKS = {
@@ -46,7 +47,7 @@ def _derivatives(w, link, x, y):
 
 def exact(model, w):
     """The loss, gradient and Hessian in float64."""
-    with jax.enable_x64(True):
+    with enable_x64(True):
         return jax.device_get(_derivatives(np.asarray(w, float), *model[:3]))
 
 

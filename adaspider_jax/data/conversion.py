@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from adaspider_jax._compat import enable_x64, x64_enabled
 from adaspider_jax._trees import PyTree, is_stream, is_traced
 from adaspider_jax.data import frames, memory, sparse
 from adaspider_jax.data.sampling import MAX_ROWS
@@ -117,7 +118,7 @@ def as_arguments(args: tuple[Any, ...]) -> tuple[Any, ...]:
         name = "args" + jax.tree_util.keystr(path)
         if frames.is_frame(leaf) or frames.is_series(leaf):
             as_array(leaf, name)
-            with jax.enable_x64(True):
+            with enable_x64(True):
                 leaf = as_array(leaf, name)
         if isinstance(leaf, int | np.ndarray | np.generic):
             array = np.asarray(leaf)
@@ -216,7 +217,7 @@ def _narrow(
         remedy = "Rescale or renumber it"
         if array.dtype.kind in "iu":
             remedy = "Renumber it if it is an id, or else convert it with .astype(float)"
-        if not jax.enable_x64.value:
+        if not x64_enabled():
             remedy += ", or turn on 64 bits with jax.config.update('jax_enable_x64', True)"
         raise (NeedsMoreBitsError if narrow.dtype.kind == "f" else ValueError)(
             f"{name} holds {array[where]}{row}, which overflows or changes in "

@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from adaspider_jax._compat import no_mesh
 from adaspider_jax._trees import PyTree, is_staging, is_traced
 from adaspider_jax.data import conversion
 from adaspider_jax.data.arrays import Arrays, Padded, to_device
@@ -109,7 +110,7 @@ def as_shards(data: PyTree, weights: Any, mesh: Mesh, readings: Readings | None)
 
     edges = [table.size * i // len(devices) for i in range(len(devices) + 1)]
     places = zip(itertools.pairwise(edges), devices, strict=True)
-    with jax.set_mesh(None):
+    with no_mesh():
         parts = hosts.attempt(lambda: [shard(*span, device) for span, device in places])
         return jax.tree.map(join, *parts)
 

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from adaspider_jax._compat import no_mesh
 from adaspider_jax._interrupts import on_ctrl_c
 
 _MESSAGE_BYTES = 4096
@@ -40,7 +41,7 @@ class Hosts:
             return jax.tree.map(lambda x: np.asarray(x)[None], arrays)
         from jax.experimental import multihost_utils
 
-        with jax.set_mesh(None):
+        with no_mesh():
             return multihost_utils.process_allgather(arrays)
 
     def share(self, task: Callable[[], Any]) -> list[Any]:

@@ -12,6 +12,7 @@ from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
 from adaspider_jax._arguments import require_count
+from adaspider_jax._compat import x64_enabled
 from adaspider_jax._control_flow import any_lane, cond
 from adaspider_jax._promotion import promoting
 from adaspider_jax._trees import PyTree, all_finite, as_arrays, is_traced, widen
@@ -85,7 +86,7 @@ class FiniteSum:
         regularizers.require_valid(prox)
         frames.require_same_order(data=data, weights=weights)
         # What the user gave, for work in float64. It does not pass through `jit`.
-        self.given, self.narrowed = (data, weights), not jax.enable_x64.value
+        self.given, self.narrowed = (data, weights), not x64_enabled()
         self.readings: Readings = {}
         self.source = as_source(data, weights, mesh, self.readings)
         unchecked = Loss(conversion.as_arguments(args), loss, has_aux, batched)

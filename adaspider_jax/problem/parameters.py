@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from adaspider_jax._compat import enable_x64
 from adaspider_jax._trees import PyTree, is_traced
 from adaspider_jax.data import conversion
 from adaspider_jax.problem import models
@@ -144,7 +145,7 @@ def _as_leaf(path: Any, leaf: Any) -> Any:
         return leaf
     if not (isinstance(leaf, numbers.Number | list) or hasattr(leaf, "__array__")):
         return leaf
-    with jax.enable_x64(True):
+    with enable_x64(True):
         array = conversion.as_array(leaf, _name(path))
     return array[()] if np.isscalar(leaf) else array
 

@@ -180,7 +180,9 @@ def _may_vary(operation: str, position: int, literal: Any) -> bool:
     if literal.aval.shape:
         return False
     if jax.dtypes.issubdtype(literal.aval.dtype, np.floating):
-        return not (operation == "pow" and position and literal.val in _QUICK_POWERS)
+        return not (
+            operation == "pow" and position and np.asarray(literal.val) in _QUICK_POWERS
+        )
     # A test for a negative number marks an index: see `integer_sites`.
     return (
         jax.dtypes.issubdtype(literal.aval.dtype, np.integer)
@@ -197,7 +199,7 @@ def _pack(literals: Iterator[tuple[Place, int, Any]]) -> tuple[dict[str, Any], _
         dtype = literal.aval.dtype.name
         vector = values.setdefault(dtype, [])
         slots.setdefault(place, []).append((position, dtype, len(vector)))
-        vector.append(literal.val)
+        vector.append(np.asarray(literal.val))
     return {dtype: np.array(vector, dtype) for dtype, vector in values.items()}, slots
 
 

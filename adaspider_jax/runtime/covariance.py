@@ -7,6 +7,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
+from adaspider_jax._compat import enable_x64, no_mesh
 from adaspider_jax._programs import Program
 from adaspider_jax._promotion import promoting
 from adaspider_jax._trees import PyTree, is_staging, is_traced
@@ -72,7 +73,7 @@ def covariance(
         problem.loss.check(*parameters.convert((given, frozen)))
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(jax.set_mesh(None))
+        stack.enter_context(no_mesh())
         stack.enter_context(np.errstate(all="ignore"))
         method = None, 1, np.zeros(2, np.uint32)
         precisions = Precisions(problem, layout, frozen, method)
@@ -162,7 +163,7 @@ def _sum_scores(
     products, total, count = np.zeros((len(x), len(x))), 0.0, 0.0
     sums = np.zeros((0 if codes is None else codes.max() + 1, len(x)))
     source, params = executor.problem.source, unflatten(x, executor.outline)
-    with jax.enable_x64(executor.x64):
+    with enable_x64(executor.x64):
         each = functools.partial(
             _scores, executor.prepared.problem.loss, params, basis, 0.0
         )

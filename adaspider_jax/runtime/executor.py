@@ -10,6 +10,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from adaspider_jax._chunks import ChunkSize, chunk_size_of
+from adaspider_jax._compat import enable_x64, x64_enabled
 from adaspider_jax._trees import PyTree, RunningSum, to_host, wide_dtype
 from adaspider_jax.curvature.model import huge
 from adaspider_jax.curvature.objective import Objective, Point, Rounding
@@ -29,7 +30,7 @@ def in_own_precision(method: Callable[..., Any]) -> Any:
 
     @functools.wraps(method)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with jax.enable_x64(self.x64):
+        with enable_x64(self.x64):
             return method(self, *args, **kwargs)
 
     return call
@@ -49,7 +50,7 @@ class Executor(Objective):
     ) -> None:
         self.prepared, problem, outline = prepared, prepared.problem, prepared.outline
         self.outline, self.layout, self.rounding = outline, layout, rounding
-        self.x64, self.size, self.exact = jax.enable_x64.value, problem.size, True
+        self.x64, self.size, self.exact = x64_enabled(), problem.size, True
         self._mesh, self._budget = problem.source.mesh, budget
         self.hosts, self.regularized = Hosts(self._mesh), problem.prox is not None
         self.penalised = problem.loss.penalised

@@ -13,6 +13,7 @@ import numpy as np
 import optax
 
 from adaspider_jax._arguments import require_positive
+from adaspider_jax._compat import enable_x64, no_mesh, x64_enabled
 from adaspider_jax._interrupts import on_ctrl_c
 from adaspider_jax._promotion import promoting, users_rules
 from adaspider_jax._trees import PyTree, host_norm, is_staging, is_traced, to_host
@@ -131,13 +132,13 @@ def minimize(
         require_optimizer(optimizer)
     store = None if checkpoint_dir is None else Store(checkpoint_dir)
     budget = DEFAULT_MAX_PASSES if max_passes is None else max_passes
-    seed, x64 = np.asarray(seed_words(seed)), jax.enable_x64.value
+    seed, x64 = np.asarray(seed_words(seed)), x64_enabled()
 
     with contextlib.ExitStack() as stack:
         mesh = with_auto_axes(mesh_of(data) if mesh is None else mesh)
         if mesh is not None:
             # The programs name the mesh themselves, and all else belongs on one device.
-            stack.enter_context(jax.set_mesh(None))
+            stack.enter_context(no_mesh())
             params, args, prox = off_mesh((params, args, prox))
         given, frozen = parameters.split(params, trainable)
         options = {"weights": weights, "prox": prox, "has_aux": has_aux, "batched": batched}
@@ -154,7 +155,7 @@ def minimize(
         except NeedsMoreBitsError as refusal:
             if x64 or jax.process_count() > 1:  # Other hosts would not know of the change.
                 raise
-            stack.enter_context(jax.enable_x64(True))
+            stack.enter_context(enable_x64(True))
             try:
                 problem, (free, fixed), precisions = prepare()
             except (TypeError, ValueError, IndexError) as error:
@@ -204,7 +205,7 @@ def minimize(
 
         def observe(record: Record, point: Point) -> bool:
             show(record)
-            with jax.enable_x64(x64), users_rules(), np.errstate(**errors):
+            with enable_x64(x64), users_rules(), np.errstate(**errors):
                 return bool(callback and callback(record, whole(point.x)))
 
         limits = float(rtol or 0), float(atol or 0), budget

@@ -14,6 +14,7 @@ import numpy as np
 import optax
 from jax.extend import core
 
+from adaspider_jax._compat import enable_x64
 from adaspider_jax._jaxprs import nodes
 from adaspider_jax._promotion import standard_rules
 from adaspider_jax._trees import PyTree
@@ -127,7 +128,7 @@ class Precisions:
         problem, source = self._problem, self._problem.source
         if jax.default_backend() == "tpu":
             return None
-        with jax.enable_x64(True):
+        with enable_x64(True):
             inexact = self._rounded_data or source.weighted or not source.converted
             if inexact and problem.narrowed:
                 problem = problem.replace(

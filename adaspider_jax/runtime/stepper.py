@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from adaspider_jax._chunks import MAX_COUNT
+from adaspider_jax._compat import enable_x64
 from adaspider_jax._threads import with_these_settings
 from adaspider_jax.curvature.objective import Point
 from adaspider_jax.problem.loss import Evaluation
@@ -31,7 +32,7 @@ class Stepper:
     ) -> None:
         self.executor, self.x64 = executor, executor.x64
         self._batch_size, self._seed = batch_size, seed
-        with jax.enable_x64(self.x64):
+        with enable_x64(self.x64):
             self._optimizer = executor.prepared.keyed(optimizer, batch_size)
         self._chunk = executor.chunk_size((self._optimizer, batch_size))
         self._take_steps = programs.stepper(executor.size)

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.export
 import numpy as np
 
 from adaspider_jax._trees import PyTree, is_traced

@@ -34,14 +34,14 @@ METHODS = {
 FIRST_GUESS = {"SGD": 1e-2, "Adam": 3e-4}
 
 
-def initial_layers(seed):
+def initial_layers(seed, bound):
     rng = np.random.default_rng(seed)
 
-    def uniform(bound, *shape):
-        return jnp.asarray(rng.uniform(-bound, bound, shape), jnp.float32)
+    def uniform(limit, *shape):
+        return jnp.asarray(rng.uniform(-limit, limit, shape), jnp.float32)
 
     return [
-        (uniform(0.3 / math.sqrt(m), m, n), uniform(0.1 / math.sqrt(m), n))
+        (uniform(bound / math.sqrt(m), m, n), uniform(0.1 / math.sqrt(m), n))
         for m, n in itertools.pairwise(WIDTHS)
     ]
 
@@ -61,6 +61,22 @@ def loss(layers, example):
 @functools.partial(jax.jit, static_argnums=0)
 def epoch(name, rate, problem, layers, state, key):
     return asj.run_epoch(METHODS[name](rate), problem, layers, state, key, BATCH_SIZE)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def shuffled_epoch(name, rate, problem, layers, state, key):
+    """Every row once, as in the authors' code. The last batch is filled from the first."""
+    optimizer, steps = METHODS[name](rate), -(-problem.size // BATCH_SIZE)
+
+    def step(carry, indices):
+        layers, state = carry
+        oracle = problem.oracle(layers, indices)
+        updates, state = optimizer.update(oracle.grad, state, layers, oracle=oracle)
+        return (optax.apply_updates(layers, updates), state), oracle.value
+
+    order = jnp.resize(jax.random.permutation(key, problem.size), (steps, BATCH_SIZE))
+    carry, losses = jax.lax.scan(step, (layers, state), order)
+    return *carry, asj.EpochInfo(1.0 if rate else 3.0, losses.mean())
 
 
 @jax.jit
@@ -93,7 +109,8 @@ def search(name, problem, start, key):
 class Trainer:
     """One method's run, and its records."""
 
-    def __init__(self, name, rate, layers, key):
+    def __init__(self, name, rate, layers, key, shuffled):
+        self.epoch = shuffled_epoch if shuffled else epoch
         self.name, self.rate, self.layers, self.key = name, rate, layers, key
         self.state = METHODS[name](rate).init(layers)
         self.epochs, self.passes, self.records = 0, 0.0, []
@@ -101,7 +118,7 @@ class Trainer:
     def train_to(self, passes, problem, test):
         while round(self.passes) < passes:
             key = jax.random.fold_in(self.key, self.epochs)
-            self.layers, self.state, info = epoch(
+            self.layers, self.state, info = self.epoch(
                 self.name, self.rate, problem, self.layers, self.state, key
             )
             self.epochs, self.passes = self.epochs + 1, self.passes + float(info.passes)
@@ -114,9 +131,11 @@ def measure(options):
     deadline = time.monotonic() + 60 * options.minutes
     problem = asj.FiniteSum(loss, datasets.fashion_mnist("train", options.data))
     test = jax.device_put(datasets.fashion_mnist("t10k", options.data))
-    start, key = initial_layers(options.seed), jax.random.key(options.seed)
+    start, key = initial_layers(options.seed, options.bound), jax.random.key(options.seed)
     rates = {name: search(name, problem, start, key) for name in FIRST_GUESS}
-    trainers = [Trainer(name, rates.get(name), start, key) for name in METHODS]
+    trainers = [
+        Trainer(name, rates.get(name), start, key, options.shuffle) for name in METHODS
+    ]
     for turn in range(options.epochs + 1):
         began = time.monotonic()
         for trainer in trainers:
@@ -169,6 +188,8 @@ def main():
     parser = command.parser(__doc__, data=datasets.FASHION_MNIST)
     parser.add_argument("--minutes", type=float, default=60, help="search included")
     parser.add_argument("--epochs", type=int, default=100, help="AdaSpider's, at most")
+    parser.add_argument("--bound", type=float, default=0.3, help="of the first weights")
+    parser.add_argument("--shuffle", action="store_true", help="draws no row twice")
     parser.add_argument("--seed", type=int, default=0)
     command.run("network", parser.parse_args(), measure, report)
 

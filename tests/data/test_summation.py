@@ -9,6 +9,7 @@ import pytest
 
 import adaspider_jax as asj
 from adaspider_jax import _chunks
+from adaspider_jax._compat import enable_x64
 from adaspider_jax.data import arrays, summation
 from adaspider_jax.data.arrays import Arrays
 from tests.compilations import compilations
@@ -62,7 +63,7 @@ def test_neither_the_cores_nor_the_cuts_change_a_bit(four_sums, monkeypatch):
 
 
 def test_other_threads_keep_64_bits(four_sums):
-    with jax.enable_x64(True), compilations() as compiled:
+    with enable_x64(True), compilations() as compiled:
         result = fit()
     errors = X @ np.asarray(result.params) - Y
     assert result.loss == pytest.approx(np.mean(errors**2) / 2, rel=1e-12)

@@ -59,8 +59,11 @@ def test_l1_logistic_regression_matches_scikit_learn(optimizer):
         return jax.nn.softplus(-y * (x @ w[1:] + w[0]))
 
     x, y = DIABETES[0], np.sign(DIABETES[1])
+    # Before release 1.8, scikit-learn reads `l1_ratio` only under this penalty.
+    old = linear_model.LogisticRegression().get_params().get("penalty") == "l2"
+    options = {"l1_ratio": 1} | ({"penalty": "elasticnet"} if old else {})
     peer = linear_model.LogisticRegression(
-        C=1 / (0.02 * len(y)), l1_ratio=1, solver="saga", tol=1e-10, max_iter=9999
+        C=1 / (0.02 * len(y)), **options, solver="saga", tol=1e-10, max_iter=9999
     ).fit(x, y)
     objective = np.logaddexp(0, -y * peer.decision_function(x)).mean()
     objective += 0.02 * abs(peer.coef_).sum()

@@ -12,6 +12,7 @@ import pytest
 
 import adaspider_jax as asj
 from adaspider_jax import _chunks
+from adaspider_jax._compat import enable_x64
 from tests.compilations import compilations
 from tests.problems import classification, logistic
 
@@ -179,7 +180,7 @@ def test_nested_parameters_keep_their_structure_and_type(optimizer, dtype, rtol)
         w, (b, empty) = params["w"], params["rest"][:2]
         return logistic(w, example, 0.5) + (b - 1) ** 2 + empty.sum()
 
-    with jax.enable_x64(dtype == "float64"):
+    with enable_x64(dtype == "float64"):
         zeros = functools.partial(jnp.zeros, dtype=dtype)
         start = {"w": zeros(5), "rest": (zeros(()), zeros((0, 3)), None, {})}
         result = asj.minimize(loss, start, DATA, optimizer=optimizer, rtol=rtol)

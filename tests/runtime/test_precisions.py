@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import adaspider_jax as asj
+from adaspider_jax._compat import x64_enabled
 from adaspider_jax.runtime import precisions, stepper
 from benchmarks.harness import reference
 from benchmarks.harness.reference import squares
@@ -59,7 +60,7 @@ def test_a_column_that_float32_loses(optimizer, stored, tmp_path):
     assert result.converged
     assert reference.error(squares, x, y, result.params).keeps_promise
     assert_true_figures(result, x, y)
-    assert not jax.enable_x64.value
+    assert not x64_enabled()
 
 
 def test_a_float64_array_that_the_loss_closes_over_keeps_its_digits():
@@ -78,7 +79,7 @@ def test_a_frame_with_dates_as_integers():
         squares,
         np.zeros(3),
         (frame, y),
-        callback=lambda *_: settings.append(jax.enable_x64.value),
+        callback=lambda *_: settings.append(x64_enabled()),
     )
     assert result.converged
     assert reference.error(squares, frame, y, result.params).keeps_promise

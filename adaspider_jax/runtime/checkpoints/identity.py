@@ -18,6 +18,7 @@ import numpy as np
 import optax
 
 from adaspider_jax._cache_keys import constants as constants_of
+from adaspider_jax._compat import enable_x64
 from adaspider_jax._trees import PyTree, plain_array, widen
 from adaspider_jax.data import conversion, sparse
 from adaspider_jax.data.conversion import loses_digits
@@ -214,7 +215,7 @@ def _hash_table(table: Table) -> tuple[str, str | None]:
     return data.hexdigest(), weights.hexdigest() if table.weighted else None
 
 
-@jax.enable_x64(True)
+@enable_x64(True)
 def _hash_lost_digits(data: PyTree) -> list[str]:
     """Hashes of what float32 drops from each array of the data that it changes."""
     if not loses_digits(data):
