@@ -94,7 +94,7 @@ def minimize(
             one not given is zero. With neither, the curvature decides.
         atol: See `rtol`.
         max_passes: The budget, in units of n example gradients. The default is 1,000.
-        seed: An integer or a JAX key. The same seed gives the same bits.
+        seed: An integer or a JAX key. On a CPU, the same seed gives the same bits.
         checkpoint_dir: Where the run is saved, at intervals and when it ends. The same
             call resumes it, and may raise `max_passes` or change the tolerances.
         checkpoint_seconds: The time between saves. With `None`, the run is saved only

@@ -70,7 +70,7 @@ def fixed_effects(model, family):
         return x @ params["slopes"] + sum(map(np.take, params["effects"], ids))
 
     def theirs(tolerance):
-        model = _glum(family, tolerance, drop_first=True, solver="irls-cd")
+        model = _glum(family, tolerance, drop_first=True)
         return model.fit(frame, y).linear_predictor(frame)
 
     def is_accurate(scores):
