@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from adaspider_jax._control_flow import any_lane, cond, select
-from adaspider_jax._hardware import hardware
+from adaspider_jax._hardware import CPU, hardware
 from adaspider_jax._trees import PyTree, RunningSum, wide_dtype, widen
 from adaspider_jax.data.pieces import in_pieces
 from adaspider_jax.data.source import Batch, BlockMean, Summable
@@ -82,8 +82,9 @@ class Blocks(Summable):
         """A sum of no blocks."""
         # A program compiles again for an array that is not committed as the last was.
         homes = (x.sharding for x in jax.tree.leaves(self) if getattr(x, "committed", 0))
-        home = next(homes, None)
-        return zero_sum(like) if home is None else jax.device_put(zero_sum(like), home)
+        home, zeros = next(homes, None), zero_sum(like)
+        # A CPU reads NumPy's zeros in place, and any other device is sent them once.
+        return zeros if home is None and hardware() is CPU else jax.device_put(zeros, home)
 
     def add_blocks(
         self,

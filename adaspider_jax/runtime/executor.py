@@ -104,8 +104,8 @@ class Executor(Objective):
         """The objective at `params`, which are as the programs take them."""
         self._budget.spend(self.size)
         full = self._mean(Loss.evaluate, self._evaluation, params)
-        value, aux = np.float64(np.asarray(full.value)), jax.tree.map(np.asarray, full.aux)
-        point = self.point(to_host(params), value, to_host(full.grad), aux)
+        x, (value, grad, aux) = jax.device_get((params, full))  # One wait for them all.
+        point = self.point(to_host(x), np.float64(value), to_host(grad), aux)
         self._last = point, full._replace(aux=None)
         return point
 

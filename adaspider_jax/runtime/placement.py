@@ -26,11 +26,6 @@ def place(tree: PyTree, mesh: jax.sharding.Mesh | None) -> PyTree:
     return jax.tree.map(copy, tree)
 
 
-def release(tree: PyTree, mesh: jax.sharding.Mesh | None) -> PyTree:
-    """`tree` as ordinary arrays, which a host can use without the others."""
-    return tree if mesh is None else jax.device_put(jax.device_get(tree))
-
-
 def require_off_mesh(arrays: PyTree, mesh: jax.sharding.Mesh | None) -> None:
     """Refuses a loss whose `arrays` are on a mesh, if it is to run on each device."""
     placed = (not jax.typeof(x).sharding.mesh.empty for x in jax.tree.leaves(arrays))

@@ -41,4 +41,4 @@ def stepper(size: int) -> Any:
 
 @functools.cache
 def _compiled_steps(quickly: bool) -> Any:
-    return Program(iterate.take_steps, 2, quick_jit if quickly else jax.jit)
+    return Program(iterate.take_steps, 2, quick_jit if quickly else jax.jit, size=2)

@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend import core
 
 from adaspider_jax import _jaxprs
@@ -22,6 +21,8 @@ _VECTORS = 40
 _PRODUCTS = 8
 # With fewer mini-batches in the data, autospider has no inner loop.
 _FEWEST_STEPS = 8
+# With fewer than this, a run takes many more passes, which count against its budget.
+_THRIFTY_STEPS = 32
 # An entry that is gathered or scattered takes as long as this many.
 _RANDOM_ACCESS = 4
 
@@ -42,16 +43,20 @@ def balanced_batch_size(problem: FiniteSum, params: PyTree) -> int:
 
     `problem` is prepared, and takes parameters with the shapes of `params`.
     """
-    source, overhead = problem.source, _VECTORS * count_entries(params) + hardware().launch
+    source, overhead = problem.source, _VECTORS * count_entries(params)
     least = choose_batch_size(None, source.size)
-    if 2 * least * source.row_entries >= overhead:
+    if 2 * least * source.row_entries >= overhead + hardware().launch:
         return least
     inputs = problem.loss, source.typical_row(), params
     key = jax.tree.structure(inputs), *((x.shape, x.dtype) for x in jax.tree.leaves(inputs))
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
     work = max(_work_of_a_row(Keyed(key, shapes)), source.row_entries)
     return int(
-        np.clip(overhead / (2 * work), least, max(least, source.size // _FEWEST_STEPS))
+        max(
+            least,
+            min(overhead / (2 * work), source.size // _FEWEST_STEPS),
+            min(hardware().launch / (2 * work), source.size // _THRIFTY_STEPS),
+        )
     )
 
 

@@ -119,7 +119,7 @@ class _Plan(NamedTuple):
     data_precision: float
 
 
-@functools.partial(Program, static=1)
+@functools.partial(Program, static=1, size=12)
 @full_precision()
 def _solve(plan: _Plan, problem: FiniteSum, start: PyTree, limits: Any, seed: Any) -> Any:
     start = jax.tree.map(lambda x: x.astype(x.dtype), as_arrays(start))

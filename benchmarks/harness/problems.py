@@ -193,6 +193,10 @@ def million(rng):
     return logistic(10**6, 1e4)
 
 
+def ten_million(rng):
+    return logistic(10**7, 1e4)
+
+
 def fashion(rng):
     pixels, y = datasets.fashion_mnist()
     return _softmax(pixels / 255, y)

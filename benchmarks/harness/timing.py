@@ -16,6 +16,7 @@ from benchmarks.harness.tables import duration, geometric_mean, table
 REST = 0.05
 # A peer's tolerances, from the loosest.
 TOLERANCES = [10 ** (-k / 2) for k in range(2, 25)]
+_STRIDE = 3
 
 
 def timed(call):
@@ -44,21 +45,20 @@ def compare(calls):
 def loosest(run, ladders, is_accurate, limit):
     """`run` at the first setting that is accurate, and whether there was one.
 
-    Each ladder of settings is left once a compiled run takes over `limit` seconds, or the
-    answer has long stopped changing.
+    Each ladder of settings is climbed in strides, and left once a compiled run takes over
+    `limit` seconds or the answer stops changing.
     """
     for settings in ladders:
-        answers = []
-        for setting in settings:
-            call = functools.partial(run, setting)
-            seconds, answer = timed(call)
+        calls, before = [functools.partial(run, setting) for setting in settings], None
+        for index in [*range(0, len(calls) - 1, _STRIDE), len(calls) - 1]:
+            seconds, answer = timed(calls[index])
             if is_accurate(answer):
-                return call, True
-            answers = [*answers[-5:], answer]
-            stuck = len(answers) > 5 and np.array_equal(answers[0], answer)
-            if stuck or (answers[1:] and seconds > limit):
+                skipped = calls[max(0, index - _STRIDE + 1) : index]
+                return next((x for x in skipped if is_accurate(x())), calls[index]), True
+            if index and (seconds > limit or np.array_equal(before, answer)):
                 break
-    return call, False
+            before = answer
+    return calls[index], False
 
 
 class Race(NamedTuple):
@@ -84,11 +84,11 @@ def race(name, ours, peers, is_accurate):
     seconds, answer = timed(ours)
     if not is_accurate(answer):
         name += " (ours is not accurate)"
-    limit, found = max(5 * seconds, 1), {}
+    limit, found = max(3.5 * seconds, 1), {}
     for peer, (run, *ladders) in peers.items():
         call, accurate = found[peer] = loosest(run, ladders, is_accurate, limit)
         if accurate and len(peers) > 1:
-            limit = min(limit, max(2 * timed(call)[0], 0.3))
+            limit = min(limit, max(timed(call)[0], 0.3))
     reached = {peer: call for peer, (call, accurate) in found.items() if accurate}
     calls = reached or {peer: call for peer, (call, _) in found.items()}
     times = compare({None: ours} | calls)

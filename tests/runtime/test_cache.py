@@ -150,11 +150,12 @@ def test_a_second_gradient_outside_jit_compiles_nothing():
     assert not compiled
 
 
-def test_a_program_that_has_long_been_unused_is_freed():
-    program = _programs.Program(lambda x: x + 1)
+@pytest.mark.parametrize("large", [1, 12])
+def test_a_program_that_has_long_been_unused_is_freed(large):
+    program = _programs.Program(lambda x: x + 1, size=large)
     oldest = weakref.ref(program.at(np.zeros(0)))
     oldest()(np.zeros(0))
-    for size in range(_programs.MAX_PROGRAMS):
+    for size in range(_programs.MAX_PROGRAMS // large):
         program.at(np.zeros(size + 1))
     gc.collect()
     assert oldest() is None

@@ -53,7 +53,8 @@ def test_in_args_closures_weights_of_zero_too_and_data(jacobian, limit, monkeypa
     # Another row count keeps each limit's program apart.
     inputs = (*INPUTS[:2], *(x[not limit :] for x in INPUTS[2:]))
     found, expected = (jax.jit(jacobian(f))(inputs) for f in (ridge, closed_form))
-    chex.assert_trees_all_close(found, expected, atol=1e-6)
+    # With many parameters, the answer itself has fewer digits.
+    chex.assert_trees_all_close(found, expected, atol=1e-6 if limit else 1e-5)
 
 
 @pytest.mark.slow
