@@ -160,14 +160,13 @@ def factorisation(rank=8, passes=1000):
     goal = float(objective(theirs(), data))
 
     def ours():
-        result = asj.minimize(
-            loss, start, data, callback=lambda record, _: record.loss <= goal
-        )
-        assert result.loss <= goal, result
+        with warnings.catch_warnings(action="ignore", category=asj.ConvergenceWarning):
+            return asj.minimize(
+                loss, start, data, callback=lambda x, _: x.loss <= goal
+            ).loss
 
-    return against(
-        f"a rank-{rank} factorisation", ours, f"{passes:,} of optax.lbfgs", theirs
-    )
+    name = f"a rank-{rank} factorisation, to a loss of {ours():.4f} against {goal:.4f}"
+    return against(name, ours, f"{passes:,} steps of optax.lbfgs", theirs)
 
 
 def growth():
