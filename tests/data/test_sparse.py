@@ -24,6 +24,8 @@ X, Y = RNG.permutation(X).astype(np.float32), np.sign(RNG.normal(size=N), dtype=
 CSR, W = sparse.csr_array(X), RNG.normal(size=D).astype(np.float32) / 3
 WEIGHTS = np.arange(N) % 3 * (np.count_nonzero(X, axis=1) < 6)  # No long row counts.
 
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="A CPU's sizes or bits.")
+
 
 @pytest.fixture(autouse=True)
 def several_strata(monkeypatch):
@@ -127,6 +129,7 @@ def test_nan_and_bad_ids_are_reported_with_their_row():
         asj.minimize(lambda w, e: (e[0] @ w + w[e[1]]) ** 2, W, (CSR, ids))
 
 
+@on_cpu
 def test_one_long_row_pads_no_others():
     short = sparse.random_array((5000, 10**4), density=5e-4, rng=0)
     matrix = sparse.vstack([short, np.ones((1, 10**4))])
@@ -192,6 +195,7 @@ def test_minimize_gives_the_dense_answer(options):
     np.testing.assert_allclose(found.params, expected.params, atol=1e-4)
 
 
+@on_cpu
 def test_a_checkpoint_knows_the_matrix_in_any_format(tmp_path):
     fit = functools.partial(asj.minimize, logistic, np.zeros(D), checkpoint_dir=tmp_path)
     fit((CSR, Y), callback=lambda record, _: record.passes > 1)
@@ -235,7 +239,7 @@ def test_solve_and_its_derivative():
         jax.eval_shape(total, weights, MATRICES["BCOO"])
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="The sizes of a CPU.")
+@on_cpu
 def test_the_default_batch_follows_the_cost_of_a_step():
     def batch_size(loss, shape, data, optimizer=None):
         problem, outline = (
