@@ -125,7 +125,7 @@ def test_a_simple_step_is_one_kernel():
     run = jax.jit(functools.partial(epoch, asj.adaspider()))
     lowered = run.lower(asj.FiniteSum(logistic, DATA))
     asked = "xla_cpu_small_call" in lowered.as_text()
-    assert asked == (jax.__version_info__ < (0, 12) and jax.device_count() == 1)
+    assert asked == ((0, 10) <= jax.__version_info__ < (0, 12) and jax.device_count() == 1)
     assert "xla_cpu_small_call" in lowered.compile().as_text()
 
 
