@@ -12,6 +12,7 @@ from adaspider_jax.curvature.model import (
     Model,
     curvature_or_stand_in,
     divide,
+    huge,
     least_units,
     norm,
     null_curvature,
@@ -71,6 +72,10 @@ def measure(
 
     measured, rounds = equilibrate(product, free, units)
     units = xp.maximum(measured, least_units(point))
+    # Far down a tail, the inverse of a unit would overflow when it is squared.
+    units = xp.maximum(
+        units, (units > 0) * xp.asarray(2.0 ** (-0.9 * huge(units)), units.dtype)
+    )
     scale = divide(1, units)
     # The curvature that this adds vanishes with the gradient.
     damping = 1 - (scale * measured) ** 2
@@ -86,7 +91,9 @@ def measure(
     # At a saddle, the gradient may have no part along the way down. A random start has
     # (Carmon and Duchi, 2018), and the residual cannot fall below that part.
     enough = _SOFTEST * xp.maximum(near, aim)
-    start = (4 * enough) ** 0.5 * ((measured > 0) & ~bounded) * signs(size, 0)
+    # It leaves out parameters that are so far down a tail that it would fling them away.
+    flung = (abs(point.x) > 1) & ((units * point.x) ** 2 < 4 * enough)
+    start = (4 * enough) ** 0.5 * ((measured > 0) & ~flung & ~bounded) * signs(size, 0)
     residual = when(~bounded, lambda: gradient + apply(start), gradient)
     first, least = residual @ residual, null_curvature(objective.rounding)
 
@@ -186,7 +193,7 @@ def equilibrate(
         units, _, done = carry
         scale = divide(1, units)
         images = [product(scale, probes[done * _PROBES + i]) for i in range(_PROBES)]
-        lengths = (sum(image**2 for image in images) / _PROBES) ** 0.5
+        lengths = functools.reduce(xp.hypot, images) / _PROBES**0.5  # Squares underflow.
         return units * lengths**0.5, lengths, done + 1
 
     def is_uneven(carry: tuple[Array, Array, Array]) -> Array:

@@ -162,3 +162,18 @@ def test_bounds_on_uncentred_features():
     expected = scipy.optimize.lsq_linear(x, y, (lower, upper), "bvls", tol=1e-14).x
     assert result.converged
     np.testing.assert_allclose(result.params, expected, rtol=1e-7, atol=1e-9)
+
+
+@pytest.mark.parametrize("depth", [250, 440, 700])
+def test_an_effect_far_down_a_tail_neither_overflows_nor_is_flung(depth):
+    rng, ids = np.random.default_rng(0), np.arange(8800) % 1100
+    y = np.where(ids < 50, 1.0, np.arange(8800) // 1100 % 3 == 0)
+    start = np.where(np.arange(1100) < 50, depth + 9 * rng.random(1100), 1)
+
+    def loss(effects, example):
+        return jax.nn.softplus((1 - 2 * example[1]) * effects[example[0]])
+
+    with pytest.warns(asj.ConvergenceWarning, match="run away"):
+        result = asj.minimize(loss, start, (ids, y), optimizer=asj.newton())
+    np.testing.assert_allclose(result.params[50:], np.log(3 / 5), atol=1e-3)
+    assert result.params.max() < 1e4
