@@ -9,24 +9,25 @@ class Hardware(NamedTuple):
     """What decides how work is cut up.
 
     Attributes:
-        block_rows: The rows in a block, unless there is a reason for more.
-        block_entries: A block has about this many numbers at least.
+        block_rows: The rows in a block, unless their length is a reason for other sizes.
+        block_entries: The fewest and the most numbers that a block should have.
         working_bytes: The most for the intermediate values of rows worked on together.
         launch: So many entries of a vector could be written while a step only starts.
         products: How many times faster than the host it multiplies matrices.
     """
 
     block_rows: int
-    block_entries: int
+    block_entries: tuple[int, int]
     working_bytes: int
     launch: int
     products: int
 
 
-# A block stays in the cache.
-CPU = Hardware(1024, 0, 2**28, 0, 1)
+# A block stays in one core's cache. XLA would share a larger one out among the cores, at a
+# loss.
+CPU = Hardware(1024, (0, 2**15), 2**28, 0, 1)
 # Each kernel and each branch waits for the host, so work comes in few, large parts.
-ACCELERATOR = Hardware(8192, 2**26, 2**31, 2**27, 256)
+ACCELERATOR = Hardware(8192, (2**26, 2**62), 2**31, 2**27, 256)
 
 
 def hardware() -> Hardware:

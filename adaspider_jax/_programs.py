@@ -4,8 +4,9 @@
 dozens of memory mappings. Linux aborts a process that has too many of those.
 """
 
-import collections
+import dataclasses
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -14,8 +15,14 @@ import jax
 
 # Small programs, or fewer large ones. A run takes from four to a dozen.
 MAX_PROGRAMS = 192
-_KEPT: collections.OrderedDict[tuple["Program", Hashable], Any] = collections.OrderedDict()
-_LOCK = threading.Lock()
+_KEPT: dict[tuple["Program", Hashable], "_Kept"] = {}
+_LOCK, _CLOCK = threading.Lock(), itertools.count()
+
+
+@dataclasses.dataclass
+class _Kept:
+    jitted: Any
+    used: int = 0
 
 
 class Program:
@@ -31,10 +38,9 @@ class Program:
         static: int = 0,
         jit: Callable[..., Any] = jax.jit,
         size: int = 1,
-        **options: Any,
     ) -> None:
         self._function, self._static, self._size = function, static, size
-        self._jit = functools.partial(jit, static_argnums=range(static), **options)
+        self._jit = functools.partial(jit, static_argnums=range(static))
 
     def __call__(self, *args: Any) -> Any:
         return self.at(*args)(*args)
@@ -46,12 +52,12 @@ class Program:
         types = tuple(getattr(leaf, "dtype", None) for leaf in leaves if _has_rows(leaf))
         key = self, (args[: self._static], structure, shapes, types)
         with _LOCK:
-            if (jitted := _KEPT.pop(key, None)) is None:
+            if (kept := _KEPT.get(key)) is None:
                 while sum(x._size for x, _ in _KEPT) + self._size > MAX_PROGRAMS:
-                    _KEPT.popitem(last=False)
-                jitted = self._new()
-            _KEPT[key] = jitted
-        return jitted
+                    del _KEPT[min(_KEPT, key=lambda key: _KEPT[key].used)]
+                kept = _KEPT[key] = _Kept(self._new())
+            kept.used = next(_CLOCK)
+        return kept.jitted
 
     def _new(self) -> Any:
         return self._jit(

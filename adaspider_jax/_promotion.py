@@ -47,6 +47,11 @@ def promoting(function: Callable[Arguments, Output]) -> Callable[Arguments, Outp
     return call
 
 
+def has_users_rules() -> bool:
+    """Whether the library was called under other rules than the standard ones."""
+    return _USERS.get() is not None
+
+
 def users_rules() -> contextlib.AbstractContextManager[None]:
     """The rules under which the library was called."""
     users = _USERS.get()

@@ -33,6 +33,12 @@ def is_staging() -> bool:
     return is_traced(jax.device_put(np.int32(0)))
 
 
+def home_of(tree: PyTree) -> jax.sharding.Sharding | None:
+    """Where `tree` is committed to. Others must go there, or a program compiles again."""
+    homes = (x.sharding for x in jax.tree.leaves(tree) if getattr(x, "committed", False))
+    return next(homes, None)
+
+
 def wide_dtype(tree: PyTree) -> np.dtype:
     """The widest type among the leaves, and float32 at least."""
     dtypes = [jnp.result_type(leaf) for leaf in jax.tree.leaves(tree)]
@@ -42,6 +48,15 @@ def wide_dtype(tree: PyTree) -> np.dtype:
 def count_entries(tree: PyTree) -> int:
     """Like `optax.tree.size`, but the leaves may be mere shapes."""
     return sum(leaf.size for leaf in jax.tree.leaves(tree))
+
+
+def outline_of_rows(rows: PyTree, count: int, is_leaf: Any = None) -> PyTree:
+    """The shapes and types of `count` rows like these."""
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype),
+        rows,
+        is_leaf=is_leaf,
+    )
 
 
 def precision(tree: PyTree) -> float:

@@ -1,6 +1,5 @@
 """Data that lives on one device."""
 
-import contextlib
 import dataclasses
 import functools
 import math
@@ -11,17 +10,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adaspider_jax._trees import PyTree, is_traced
+from adaspider_jax._trees import PyTree, count_entries, is_traced, outline_of_rows
 from adaspider_jax.data import conversion
 from adaspider_jax.data.blocks import Blocks, block_size_for
 from adaspider_jax.data.sampling import random_below
-from adaspider_jax.data.source import Batch, DataSource, Part, Parts, replace_rows
+from adaspider_jax.data.source import Batch, DataSource, replace_rows
 from adaspider_jax.data.sparse_rows import is_sparse_rows
 from adaspider_jax.data.table import Table
 from adaspider_jax.data.weights import Weights, as_weights
 
 # A shorter sum gains no more than it costs to hand it to a thread.
-_PARTIAL_SUM_BYTES = 2**25
+_PARTIAL_SUM_ENTRIES = 2**17
+# The loss of a row, with an exponential in it, takes as long as reading so many numbers.
+_ENTRIES_OF_A_LOSS = 20
 _MOST_PARTIAL_SUMS = 16
 
 
@@ -48,21 +49,11 @@ class Arrays(Blocks, DataSource):
 
     def outline(self, size: int | None = None) -> "Arrays":
         """The shapes of these rows without their weights, or of `size` such rows."""
-
-        def shape(column: Any) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(
-                (size or self.size, *column.shape[1:]), column.dtype
-            )
-
-        return Arrays(jax.tree.map(shape, self.data, is_leaf=is_sparse_rows), None)
+        return Arrays(outline_of_rows(self.data, size or self.size, is_sparse_rows), None)
 
     def typical_row(self) -> Batch:
         """The shapes of a batch of one row, as it is held."""
-        return Batch(
-            jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype), self.data
-            )
-        )
+        return Batch(outline_of_rows(self.data, 1))
 
     def for_parameters(self, count: int) -> "Arrays":
         """The same rows, in blocks that suit so many parameters."""
@@ -73,13 +64,9 @@ class Arrays(Blocks, DataSource):
         """The number of separate sums. It sets the rounding, so no cores are counted."""
         if jax.default_backend() != "cpu":
             return 1
-        size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.data))
-        count = 2 ** int(math.log2(max(1, size / _PARTIAL_SUM_BYTES)))
+        entries = count_entries(self.data) + _ENTRIES_OF_A_LOSS * self.size
+        count = 2 ** int(math.log2(max(1, entries / _PARTIAL_SUM_ENTRIES)) / 2)
         return min(count, _MOST_PARTIAL_SUMS, self.count_blocks())
-
-    def parts(self) -> contextlib.AbstractContextManager[Parts]:
-        """All rows are one part."""
-        return contextlib.nullcontext(lambda: iter([Part(self, self.count_blocks())]))
 
     def tables(self) -> Iterator[tuple[range, Table]]:
         """All rows are one table."""

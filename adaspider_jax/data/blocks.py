@@ -10,25 +10,32 @@ import optax
 
 from adaspider_jax._control_flow import any_lane, cond, select
 from adaspider_jax._hardware import CPU, hardware
-from adaspider_jax._trees import PyTree, RunningSum, wide_dtype, widen
+from adaspider_jax._trees import PyTree, RunningSum, home_of, wide_dtype, widen
 from adaspider_jax.data.pieces import in_pieces
 from adaspider_jax.data.source import Batch, BlockMean, Summable
 
 _ENTRIES_PER_PARAMETER = 8
-# With longer blocks, XLA's scratch memory comes fresh from the system at every call.
-_MOST_MERGED = 16
+# A block has between these multiples of the usual rows. With fewer, products of matrices
+# slow down. With more, XLA's scratch memory comes fresh from the system at every call.
+_SHORTEST, _LONGEST = 1 / 4, 16
 
 
 def block_size() -> int:
-    """The rows in a block, unless there is a reason for more."""
+    """The usual rows in a block."""
     return hardware().block_rows
 
 
 def block_size_for(parameters: int, row_entries: float) -> int:
-    """More, to fill an accelerator, or where work on the parameters swamps the rows."""
-    entries = block_size() * max(row_entries, 1)
-    merged = min(_ENTRIES_PER_PARAMETER * parameters // entries, _MOST_MERGED)
-    return block_size() * int(max(1, merged, hardware().block_entries // entries))
+    """Fewer for a cache, and more for an accelerator or if parameters swamp the rows."""
+    (fewest, most), entries = hardware().block_entries, block_size() * max(row_entries, 1)
+    merged = min(_ENTRIES_PER_PARAMETER * parameters // entries, _LONGEST)
+    factor = max(_SHORTEST, min(1, most / entries), merged, fewest // entries)
+    return int(block_size() * factor)
+
+
+def count_blocks(size: int, longest: int | None) -> int:
+    """How many blocks `size` rows make, with the usual rows or at most `longest`."""
+    return -(-size // (longest or block_size()))
 
 
 def zero_sum(like: PyTree, *stacked: int) -> RunningSum:
@@ -56,7 +63,7 @@ class Blocks(Summable):
 
     def count_blocks(self, filled: int | None = None) -> int:
         """The number of blocks, or of those that hold the first `filled` rows."""
-        count = -(-self.size // (self.longest or block_size()))
+        count = count_blocks(self.size, self.longest)
         return count if filled is None else min(count, -(-filled // (self.size // count)))
 
     @abc.abstractmethod
@@ -80,21 +87,25 @@ class Blocks(Summable):
 
     def empty_sum(self, like: PyTree) -> RunningSum:
         """A sum of no blocks."""
-        # A program compiles again for an array that is not committed as the last was.
-        homes = (x.sharding for x in jax.tree.leaves(self) if getattr(x, "committed", 0))
-        home, zeros = next(homes, None), zero_sum(like)
+        home, zeros = home_of(self), zero_sum(like)
         # A CPU reads NumPy's zeros in place, and any other device is sent them once.
         return zeros if home is None and hardware() is CPU else jax.device_put(zeros, home)
 
     def add_blocks(
-        self,
-        block_mean: BlockMean,
-        total: RunningSum | None,
-        first: Any,
-        stop: Any,
-        stride: Any = None,
+        self, block_mean: BlockMean, total: RunningSum, first: Any, stop: Any, stride: Any
     ) -> RunningSum:
-        """Adds to `total` the shares that blocks `first` to `stop - 1` have in the mean."""
+        """Adds to `total` the shares of the blocks in `range(first, stop, stride)`."""
+
+        def add(carry: tuple[Any, RunningSum]) -> tuple[Any, RunningSum]:
+            index, total = carry
+            return index + stride, total.add(self.share(block_mean, index))
+
+        return jax.lax.while_loop(lambda carry: carry[0] < stop, add, (first, total))[1]
+
+    def traced_mean(self, block_mean: BlockMean, stride: Any = None) -> PyTree:
+        """The mean over all rows, or the share of every `stride`-th block in it."""
+        if (count := self.count_blocks()) == 1:
+            return self.share(block_mean, 0)
         share = jax.jit(lambda index: self.share(block_mean, index))
 
         def add(index: Any, total: RunningSum) -> RunningSum:
@@ -108,13 +119,5 @@ class Blocks(Summable):
                 lambda: total,
             )
 
-        if total is None:
-            total = RunningSum.zeros_like(share.eval_shape(first))
-        return jax.lax.fori_loop(first, stop, add, total)
-
-    def traced_mean(self, block_mean: BlockMean, stride: Any = None) -> PyTree:
-        """The mean over all rows, or the share of every `stride`-th block in it."""
-        count = self.count_blocks()
-        if count == 1:
-            return self.share(block_mean, 0)
-        return self.add_blocks(block_mean, None, 0, count, stride).total
+        empty = RunningSum.zeros_like(share.eval_shape(0))
+        return jax.lax.fori_loop(0, count, add, empty).total

@@ -17,7 +17,7 @@ from adaspider_jax.data import conversion
 from adaspider_jax.data.arrays import Arrays, Padded, to_device
 from adaspider_jax.data.hosts import Hosts
 from adaspider_jax.data.sampling import MAX_ROWS
-from adaspider_jax.data.sharded import Shards
+from adaspider_jax.data.sharded import Shards, stack_of_one
 from adaspider_jax.data.table import Readings, Table
 from adaspider_jax.data.weights import as_weights, require_some_weight
 
@@ -89,8 +89,7 @@ def as_shards(data: PyTree, weights: Any, mesh: Mesh, readings: Readings | None)
         if table.weighted:
             chances = as_weights(own if own.any() else np.ones(length), length)
         figures = (np.int32(sum(sizes[: hosts.index]) + start), np.int32(stop - start))
-        stacked = jax.tree.map(lambda x: x[None], (*figures, own.sum(), chances))
-        starts, counts, shares, chances = stacked
+        starts, counts, shares, chances = stack_of_one((*figures, own.sum(), chances))
         return jax.device_put(
             Shards(
                 Padded(table.typed(rows), own * length),

@@ -9,17 +9,14 @@ import optax
 from adaspider_jax._hardware import hardware
 from adaspider_jax._jaxprs import working_bytes
 from adaspider_jax._precision import full_precision, relaxed_on_cpu
-from adaspider_jax._trees import PyTree, RunningSum
+from adaspider_jax._trees import PyTree, RunningSum, outline_of_rows
 
 
 def piece_length(function: Callable[[Any], PyTree], batch: Any) -> int:
     """How many rows of `batch` the `function` may take at once."""
 
     def needed(count: int) -> int:
-        rows = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), batch
-        )
-        return working_bytes(jax.make_jaxpr(function)(rows))
+        return working_bytes(jax.make_jaxpr(function)(outline_of_rows(batch, count)))
 
     length, whole = batch.size, needed(batch.size)
     if whole <= (room := hardware().working_bytes) or length == 1:

@@ -4,7 +4,6 @@ Each device draws from its own rows and sums its own rows, under `shard_map`. On
 means cross between devices, and they are taken after differentiation.
 """
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -19,9 +18,9 @@ from jax.sharding import PartitionSpec as P
 from adaspider_jax._programs import Program
 from adaspider_jax._trees import PyTree, RunningSum, is_traced
 from adaspider_jax.data.arrays import Arrays, Padded
-from adaspider_jax.data.blocks import block_size, block_size_for, zero_sum
+from adaspider_jax.data.blocks import block_size_for, count_blocks, zero_sum
 from adaspider_jax.data.sampling import random_below
-from adaspider_jax.data.source import Batch, BlockMean, DataSource, Part, Parts, Summable
+from adaspider_jax.data.source import Batch, BlockMean, DataSource, Summable
 from adaspider_jax.data.table import Table
 from adaspider_jax.data.weights import Weights
 
@@ -64,7 +63,8 @@ def _first(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x[0], tree)
 
 
-def _stack_of_one(tree: PyTree) -> PyTree:
+def stack_of_one(tree: PyTree) -> PyTree:
+    """`tree` as the part that one device has of a stack."""
     return jax.tree.map(lambda x: x[None], tree)
 
 
@@ -156,7 +156,7 @@ class Shards(DataSource, Summable):
 
     def count_blocks(self) -> int:
         """The number of blocks on each device."""
-        return -(-self.length // (self.padded.longest or block_size()))
+        return count_blocks(self.length, self.padded.longest)
 
     def fit(self, batch_size: int) -> int:
         """`batch_size` rounded up, so that all devices draw the same number of rows."""
@@ -213,25 +213,21 @@ class Shards(DataSource, Summable):
         )
 
     def add_blocks(
-        self, block_mean: BlockMean, total: RunningSum, first: Any, stop: Any
+        self, block_mean: BlockMean, total: RunningSum, first: Any, stop: Any, stride: Any
     ) -> RunningSum:
         """Each device adds some of its blocks to its own sum. Nothing is sent."""
 
         def local(job: Any, rows: Padded, total: RunningSum) -> RunningSum:
-            block_mean, first, stop = job
-            return _stack_of_one(rows.add_blocks(block_mean, _first(total), first, stop))
+            block_mean, *blocks = job
+            return stack_of_one(rows.add_blocks(block_mean, _first(total), *blocks))
 
         return _on_each_device(
-            self.mesh, local, (block_mean, first, stop), self.padded, total
+            self.mesh, local, (block_mean, first, stop, stride), self.padded, total
         )
 
     def collect(self, total: RunningSum) -> PyTree:
         """The mean of the devices' sums."""
         return _mean_over_devices(self.mesh, total.total)
-
-    def parts(self) -> contextlib.AbstractContextManager[Parts]:
-        """All rows are one part, whose blocks the devices work through side by side."""
-        return contextlib.nullcontext(lambda: iter([Part(self, self.count_blocks())]))
 
     def tables(self) -> Iterator[tuple[range, Table]]:
         """A table for each of this process's devices."""

@@ -80,9 +80,13 @@ class Summable(abc.ABC):
 
     @abc.abstractmethod
     def add_blocks(
-        self, block_mean: BlockMean, total: RunningSum, first: Any, stop: Any
+        self, block_mean: BlockMean, total: RunningSum, first: Any, stop: Any, stride: Any
     ) -> RunningSum:
-        """Adds to `total` the shares that blocks `first` to `stop - 1` have in the mean."""
+        """Adds to `total` the shares of the blocks in `range(first, stop, stride)`."""
+
+    @abc.abstractmethod
+    def count_blocks(self) -> int:
+        """The number of blocks."""
 
     def collect(self, total: RunningSum) -> PyTree:
         """The mean, once every block has been added to `total`."""
@@ -95,21 +99,21 @@ class Summable(abc.ABC):
 
 
 class Part(NamedTuple):
-    """Consecutive rows, whose mean is their share of the mean over all rows.
+    """Some rows, whose mean is their share of the mean over all rows.
 
     Attributes:
         rows: The rows. All parts have one shape, and so need one program.
-        blocks: How many blocks hold more than padding.
+        blocks: The blocks to add.
     """
 
     rows: Summable
-    blocks: int
+    blocks: range
 
 
 # A range or an array. Any further rows of a table are padding.
 RowNumbers = Any
-# Gives the parts of one pass, in order.
-Parts = Callable[[], Iterator[Part]]
+# Gives the parts of one pass over about one row in so many, and always the same ones.
+Parts = Callable[[int], Iterator[Part]]
 # Maps the number of a step to the source of its mini-batch, and to how many steps from
 # there on may use that source.
 Sampler = Callable[[Any], tuple["DataSource", int]]
@@ -125,6 +129,7 @@ class DataSource(abc.ABC):
         converted: Whether the rows have their types for good, whatever JAX's settings.
         masked: Whether passes see other rows in place of those of weight zero. They do
             unless the weights were traced, and so may have a derivative.
+        least_stride: A sample that is less thin than this costs as much as a whole pass.
     """
 
     size: int
@@ -132,6 +137,7 @@ class DataSource(abc.ABC):
     mesh: jax.sharding.Mesh | None
     converted = True
     masked = True
+    least_stride = 1
 
     @abc.abstractmethod
     def outline(self) -> "Arrays":
@@ -169,9 +175,12 @@ class DataSource(abc.ABC):
         """The shapes of a batch of one row."""
         return Batch(self.outline().outline(1).data)
 
-    @abc.abstractmethod
-    def parts(self) -> contextlib.AbstractContextManager[Parts]:
-        """Opens the rows for passes that the host drives."""
+    def parts(self, sampled: bool) -> contextlib.AbstractContextManager[Parts]:
+        """Opens the rows for passes that the host drives. Some may be `sampled`."""
+        rows, count = self.resident, self.resident.count_blocks()
+        return contextlib.nullcontext(
+            lambda stride: iter([Part(rows, range(0, count, stride))])
+        )
 
     @abc.abstractmethod
     def tables(self) -> Iterator[tuple[RowNumbers, Table]]:

@@ -4,7 +4,6 @@ Each group, or stratum, is padded to its own longest row, and is a source like a
 mini-batch takes its share of every stratum, which keeps it unbiased and its shapes fixed.
 """
 
-import contextlib
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
@@ -18,10 +17,8 @@ from jax.tree_util import Partial
 from adaspider_jax._trees import PyTree, RunningSum
 from adaspider_jax.data.arrays import Arrays
 from adaspider_jax.data.sharded import Shards
-from adaspider_jax.data.source import Batch, BlockMean, DataSource, Part, Parts, Summable
+from adaspider_jax.data.source import Batch, BlockMean, DataSource, Summable
 from adaspider_jax.data.table import Table
-
-_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
@@ -148,24 +145,20 @@ class Strata(DataSource, Summable):
         return _sum(x.traced_mean(share, stride) for x, share in self._shares(block_mean))
 
     def count_blocks(self) -> int:
-        """The most blocks in any stratum."""
+        """The most blocks in any stratum. The n-th block is the n-th of every stratum."""
         return max(stratum.count_blocks() for stratum in self.strata)
-
-    def parts(self) -> contextlib.AbstractContextManager[Parts]:
-        """All rows are one part, whose n-th block is the n-th of every stratum."""
-        return contextlib.nullcontext(lambda: iter([Part(self, self.count_blocks())]))
 
     def empty_sum(self, like: PyTree) -> RunningSum:
         """A sum of no blocks."""
         return self.strata[0].empty_sum(like)
 
     def add_blocks(
-        self, block_mean: BlockMean, total: RunningSum, first: Any, stop: Any
+        self, block_mean: BlockMean, total: RunningSum, first: Any, stop: Any, stride: Any
     ) -> RunningSum:
-        """Adds to `total` the shares that blocks `first` to `stop - 1` have in the mean."""
+        """Adds to `total` the shares of the blocks in `range(first, stop, stride)`."""
         for stratum, share in self._shares(block_mean):
             last = jnp.minimum(stop, stratum.count_blocks())
-            total = stratum.add_blocks(share, total, first, last)
+            total = stratum.add_blocks(share, total, first, last, stride)
         return total
 
     def collect(self, total: RunningSum) -> PyTree:

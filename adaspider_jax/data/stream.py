@@ -1,10 +1,12 @@
 """Data that stays outside memory, and reaches the device a part at a time."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
+import operator
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -16,6 +18,7 @@ from adaspider_jax._trees import PyTree, is_staging, is_traced
 from adaspider_jax.data import blocks
 from adaspider_jax.data.arrays import Arrays, Padded
 from adaspider_jax.data.hosts import Hosts
+from adaspider_jax.data.memory import aligned_empty
 from adaspider_jax.data.source import Batch, BlockMean, DataSource, Part, Parts, Sampler
 from adaspider_jax.data.summation import Summation
 from adaspider_jax.data.table import READ_BYTES, Table
@@ -29,6 +32,9 @@ _FEWEST_PLACES, _MOST_PLACES = 64, 512
 # Its rows are drawn at most so often on average, however dear they were to read.
 _MAX_REUSE = 16
 _MAX_PIECES = 2**18
+# Sampled passes read rows that are kept in memory, in up to this much of it.
+_KEPT_BYTES = 2**26
+_LEAST_STRIDE = 4
 
 _NOT_COMPILED = (
     "The data is outside memory, where code under jit, vmap or grad cannot read it, and "
@@ -89,7 +95,11 @@ class Stream(DataSource):
         require_some_weight(table.largest)
         self._table, self.size, self.weighted = table, table.size, table.weighted
         self._stand_in = table.rows(table.heaviest, table.heaviest + 1)
-        self._checked, self.mesh = 0, None
+        self._checked: set[int] = set()
+        self.mesh, self._longest = None, blocks.block_size()
+        self.least_stride = max(
+            _LEAST_STRIDE, -(-self.size * table.row_bytes // _KEPT_BYTES)
+        )
 
         length = max(1, READ_BYTES // table.row_bytes)
         unit = table.grain if table.grain > 1 else min(length, blocks.block_size())
@@ -105,17 +115,11 @@ class Stream(DataSource):
         piece_weights = table.summed_weights(self._piece_length, table.largest)
         self._running_weight = piece_weights.cumsum()
 
-    def part(self, index: int) -> Part:
-        """Reads a part. The first time, its rows are checked."""
-        start, length = index * self._part_length, self._part_length
-        stop = min(start + length, self.size)
-        rows, weights = self._table.padded(
-            start, stop, length, self._stand_in, check=index >= self._checked, view=True
-        )
-        self._checked += index == self._checked
-        factors = weights / self._table.largest * (length / self._running_weight[-1])
-        rows = jax.device_put(Padded(self._table.typed(rows), factors))
-        return Part(rows, rows.count_blocks(stop - start))
+    def for_parameters(self, count: int) -> "Stream":
+        """The same rows, in blocks that suit so many parameters."""
+        other = copy.copy(self)
+        other._longest = blocks.block_size_for(count, self.row_entries)
+        return other
 
     def steps_per_buffer(self, batch_size: int) -> int | None:
         """Enough to draw as many rows as were read for it. `None` if it holds them all."""
@@ -142,11 +146,37 @@ class Stream(DataSource):
         )
 
     @contextlib.contextmanager
-    def parts(self) -> Iterator[Parts]:
-        """Each part is read while the device works on the one before."""
-        count = self.part_count
-        with ReadAhead(self.part) as reader:
-            yield lambda: (reader.get(i, (i + 1) % count) for i in range(count))
+    def parts(self, sampled: bool) -> Iterator[Parts]:
+        """Each part is read while the device works on the one before.
+
+        Sampled passes keep one row in every `least_stride`, from the first pass if they
+        are expected.
+        """
+        count, every = self.part_count, self.least_stride
+        kept: dict[int, Any] = {}
+
+        def read(index: int, keep: bool = sampled) -> Part:
+            start, filled, rows = self._read_part(index)
+            if keep and index not in kept:
+                some = slice(-start % every, filled, every)
+                kept[index] = jax.tree.map(lambda x: x[some].copy(), rows)
+            return self._as_part(rows, filled)
+
+        @functools.cache
+        def sample() -> list[Part]:
+            for index in set(range(count)) - set(kept):
+                read(index, keep=True)
+            pieces = [kept[index] for index in range(count)]
+            kept.update(dict.fromkeys(range(count)))
+            return list(self._regroup(pieces))
+
+        def parts(stride: int) -> Iterator[Part]:
+            if stride >= every:
+                return _thinned(sample(), stride // every)
+            return _thinned((reader.get(i, (i + 1) % count) for i in range(count)), stride)
+
+        with ReadAhead(read) as reader:
+            yield parts
 
     @contextlib.contextmanager
     def sampler(self, seed: Any, batch_size: int) -> Iterator[Sampler]:
@@ -209,6 +239,42 @@ class Stream(DataSource):
         """Refuses: mini-batches come from a `buffer`."""
         raise TypeError(_NOT_COMPILED)
 
+    def _read_part(self, index: int) -> tuple[int, int, Any]:
+        """A part's first row, how many it has, and those rows with their factors.
+
+        The first time, they are checked.
+        """
+        start, length = index * self._part_length, self._part_length
+        stop, check = min(start + length, self.size), index not in self._checked
+        rows, weights = self._table.padded(
+            start, stop, length, self._stand_in, check=check, view=True
+        )
+        self._checked.add(index)
+        factors = weights / self._table.largest * (length / self._running_weight[-1])
+        return start, stop - start, (rows, factors)
+
+    def _as_part(self, rows: Any, filled: int) -> Part:
+        data, factors = rows
+        padded = jax.device_put(Padded(self._table.typed(data), factors, self._longest))
+        return Part(padded, range(padded.count_blocks(filled)))
+
+    def _regroup(self, pieces: list[Any]) -> Iterator[Part]:
+        """Parts of the usual shape, from `pieces` of rows with their factors."""
+        length, filled = self._part_length, sum(len(factors) for _, factors in pieces)
+
+        def join(filler: np.ndarray, *columns: np.ndarray) -> np.ndarray:
+            whole = aligned_empty(
+                (filled + -filled % length, *filler.shape[1:]), filler.dtype
+            )
+            np.concatenate(columns, out=whole[:filled])
+            whole[filled:] = filler
+            return whole
+
+        joined = jax.tree.map(join, (self._stand_in, np.zeros(1)), *pieces)
+        for start in range(0, filled, length):
+            rows = jax.tree.map(operator.itemgetter(slice(start, start + length)), joined)
+            yield self._as_part(rows, min(length, filled - start))
+
     def _buffer_length(self, batch_size: int) -> int:
         return min(self.size, max(self._capacity, batch_size))
 
@@ -235,6 +301,14 @@ class Stream(DataSource):
             running = (self._table.weights(start, stop) / self._table.largest).cumsum()
             chosen.append(start + _stratified(random, running, quota))
         return np.concatenate(chosen)
+
+
+def _thinned(parts: Iterable[Part], stride: int) -> Iterator[Part]:
+    """`parts` with every `stride`-th block, counting through them all."""
+    passed = 0
+    for rows, own in parts:
+        yield Part(rows, own[-passed % stride :: stride])
+        passed += len(own)
 
 
 def _stratified(random: np.random.Generator, running: np.ndarray, count: int) -> np.ndarray:

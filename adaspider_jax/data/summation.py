@@ -3,13 +3,14 @@
 import concurrent.futures
 import contextlib
 import functools
+import math
 import os
 import time
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import optax
+import numpy as np
 
 from adaspider_jax._chunks import ChunkSize
 from adaspider_jax._programs import Program
@@ -19,20 +20,20 @@ from adaspider_jax.data.hosts import Hosts
 from adaspider_jax.data.source import BlockMean, DataSource, Part, Summable
 
 # XLA shares out a slower block by itself, and several at once might fill the memory.
-_QUICK_BLOCK_SECONDS = 1e-3
+_QUICK_BLOCK_SECONDS = 1e-2
 
 
 @Program
 def add_blocks(
-    rows: Summable, block_mean: BlockMean, total: RunningSum, first: Any, stop: Any
+    rows: Summable, block_mean: BlockMean, total: RunningSum, blocks: Any
 ) -> RunningSum:
-    """`rows.add_blocks`, compiled."""
-    return rows.add_blocks(block_mean, total, first, stop)
+    """`rows.add_blocks`, compiled. `blocks` holds the first, the stop and the stride."""
+    return rows.add_blocks(block_mean, total, *blocks)
 
 
-@Program
-def _join(shares: list[PyTree]) -> PyTree:
-    return functools.reduce(optax.tree.add, shares)
+def as_argument(blocks: range) -> np.ndarray:
+    """`blocks` as `add_blocks` takes them."""
+    return np.array([blocks.start, blocks.stop, blocks.step], np.int32)
 
 
 class Summation:
@@ -41,14 +42,16 @@ class Summation:
     XLA works through the blocks one at a time, and a block of a simple model is too small
     for it to share out among a CPU's cores. Calls from different threads, though, run side
     by side, so large data is parted into partial sums.
+
+    `sampled` says that some of the passes will have a stride.
     """
 
-    def __init__(self, source: DataSource, hosts: Hosts) -> None:
-        self._source, self._hosts = source, hosts
+    def __init__(self, source: DataSource, hosts: Hosts, sampled: bool = False) -> None:
+        self._source, self._hosts, self._sampled = source, hosts, sampled
         self._exits = contextlib.ExitStack()
 
     def __enter__(self) -> "Summation":
-        self._parts = self._exits.enter_context(self._source.parts())
+        self._parts = self._exits.enter_context(self._source.parts(self._sampled))
         self._count = self._source.resident.partial_sums
         self._threads = min(self._count, os.cpu_count() or 1)
         self._pool = self._exits.enter_context(
@@ -64,46 +67,42 @@ class Summation:
         like = jax.eval_shape(lambda batch: block_mean(batch), self._source.example())
         return self.mean(block_mean, self._source.resident.empty_sum(like), ChunkSize())
 
-    def mean(self, block_mean: BlockMean, empty: RunningSum, chunk: ChunkSize) -> PyTree:
-        """The mean of `block_mean` over all rows, starting from its `empty` sum."""
-        totals = [empty] * self._count
-        for part in self._parts():
+    def mean(
+        self, block_mean: BlockMean, empty: RunningSum, chunk: ChunkSize, stride: int = 1
+    ) -> PyTree:
+        """The mean of `block_mean`, or the share in it of one block in every `stride`."""
+        totals = [empty] * min(self._count, max(2, self._count // math.isqrt(stride)))
+        for part in self._parts(stride):
             self._add_part(part, block_mean, totals, chunk)
         shares = [self._source.resident.collect(total) for total in totals]
-        return _join(shares) if shares[1:] else shares[0]
-
-    def sampled(self, block_mean: BlockMean, empty: RunningSum, stride: int) -> PyTree:
-        """The share that every `stride`-th block has in the mean, one block at a time."""
-        total, passed = empty, 0
-        for rows, blocks in self._parts():
-            for block in range(-passed % stride, blocks, stride):
-                total = add_blocks(rows, block_mean, total, block, block + 1)
-                self._hosts.attempt(functools.partial(jax.block_until_ready, total))
-            passed += blocks
-        return self._source.resident.collect(total)
+        return jax.tree.map(_join, *shares) if shares[1:] else shares[0]
 
     def _add_part(
         self, part: Part, block_mean: BlockMean, totals: list[RunningSum], chunk: ChunkSize
     ) -> None:
-        edges = [part.blocks * i // self._count for i in range(self._count + 1)]
+        count, blocks = len(totals), part.blocks
+        edges = [len(blocks) * i // count for i in range(count + 1)]
 
         def add(done: int, amount: int, index: int) -> None:
-            first = edges[index] + done
-            stop = min(first + amount, edges[index + 1])
-            if first < stop:
-                total = add_blocks(part.rows, block_mean, totals[index], first, stop)
-                totals[index] = jax.block_until_ready(total)
+            if own := blocks[edges[index] : edges[index + 1]][done : done + amount]:
+                total = add_blocks(part.rows, block_mean, totals[index], as_argument(own))
+                # One call's results are ready together.
+                jax.tree.leaves(total)[0].block_until_ready()
+                totals[index] = total
 
-        done, length = 0, -(-part.blocks // self._count)
+        done, length = 0, -(-len(blocks) // count)
         while done < length:
             amount, began = min(chunk.amount, length - done), time.perf_counter()
-            quick = chunk.rate * self._count * _QUICK_BLOCK_SECONDS > 1
-            self._for_each_sum(functools.partial(add, done, amount), quick)
+            quick = chunk.rate * count * _QUICK_BLOCK_SECONDS > 1
+            self._for_each_sum(functools.partial(add, done, amount), count, quick)
             chunk.learn(amount, self._hosts.seconds_since(began))
             done += amount
 
-    def _for_each_sum(self, task: Callable[[int], None], in_parallel: bool) -> None:
-        threads, indices = self._threads if in_parallel else 1, iter(range(self._count))
+    def _for_each_sum(
+        self, task: Callable[[int], None], count: int, in_parallel: bool
+    ) -> None:
+        threads = min(self._threads, count) if in_parallel else 1
+        indices = iter(range(count))
 
         def work() -> None:
             for index in indices:
@@ -113,3 +112,8 @@ class Summation:
         work()
         for helper in helpers:
             helper.result()
+
+
+def _join(*shares: jax.Array) -> np.ndarray:
+    """There are several only on a CPU, where NumPy reads them in place."""
+    return functools.reduce(np.add, map(np.asarray, shares))

@@ -46,6 +46,8 @@ class Layout:
 
     def round(self, vector: np.ndarray) -> np.ndarray:
         """The nearest vector that the start's types can hold."""
+        if self.spacing.max() == np.finfo(float).eps:
+            return vector
         return to_host(unflatten(vector, self.given))
 
     def as_given(self, vector: np.ndarray) -> PyTree:

@@ -15,7 +15,15 @@ from jax.flatten_util import ravel_pytree
 from adaspider_jax._hardware import hardware
 from adaspider_jax._jaxprs import nodes
 from adaspider_jax._precision import full_precision
-from adaspider_jax._trees import PyTree, as_arrays, count_entries, precision, ratio, widen
+from adaspider_jax._trees import (
+    PyTree,
+    as_arrays,
+    count_entries,
+    outline_of_rows,
+    precision,
+    ratio,
+    widen,
+)
 from adaspider_jax.data.source import Batch
 from adaspider_jax.problem.loss import Loss
 
@@ -99,7 +107,7 @@ def hvps(
     """`hvp` for at least the first `count` rows of `vectors`, and zeros for the rest."""
     flat = _FlatLoss(loss, params, batch)
     vectors = jnp.asarray(vectors, flat.point.dtype)
-    entries = max(_ENTRIES, 2 * hardware().block_entries)
+    entries = max(_ENTRIES, 2 * hardware().block_entries[0])
     room = entries // (batch.size * max(1, stored_per_row(loss, params, batch)))
     groups = -(-len(vectors) // min(max(room, 1), _MOST_TOGETHER))
     width = -(-len(vectors) // groups)
@@ -171,9 +179,7 @@ def stored_per_row(loss: Loss, params: PyTree, batch: Batch) -> int:
     """How many intermediate values a gradient keeps for each row, beyond the row itself."""
 
     def stored(count: int) -> int:
-        rows = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), batch.rows
-        )
+        rows = outline_of_rows(batch.rows, count)
         kept = jax.eval_shape(functools.partial(_pullback, loss), params, rows)
         return count_entries(kept) - count_entries(rows)
 

@@ -10,7 +10,7 @@ import numpy as np
 from adaspider_jax._compat import enable_x64, no_mesh
 from adaspider_jax._programs import Program
 from adaspider_jax._promotion import promoting
-from adaspider_jax._trees import PyTree, is_staging, is_traced
+from adaspider_jax._trees import PyTree, is_staging, is_traced, outline_of_rows
 from adaspider_jax.curvature import dense
 from adaspider_jax.curvature.covariance import Scores, estimate
 from adaspider_jax.curvature.objective import Point
@@ -152,10 +152,6 @@ def _require_no_prox(executor: Executor, point: Point) -> None:
         )
 
 
-def _outline(length: int, column: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((length, *column.shape[1:]), column.dtype)
-
-
 def _sum_scores(
     executor: Executor, codes: np.ndarray | None, x: np.ndarray, basis: np.ndarray
 ) -> Scores:
@@ -170,12 +166,8 @@ def _sum_scores(
         for numbers, table in source.tables():
             stand_in = table.rows(table.heaviest, table.heaviest + 1)
             length = min(table.size, block_size())
-            length = piece_length(
-                each,
-                Batch(
-                    jax.tree.map(functools.partial(_outline, length), table.typed(stand_in))
-                ),
-            )
+            shapes = outline_of_rows(table.typed(stand_in), length)
+            length = piece_length(each, Batch(shapes))
             for start, stop, rows, weights in table.runs(length, stand_in):
                 # Only a file's weights are not scaled yet, and may square to infinity.
                 weights = weights[: stop - start] / (

@@ -51,7 +51,7 @@ class Driver:
         try:
             state = self.state or self._begin()
             # One pass is kept back, to take the answer's figures on the data as given.
-            reserve = precisions.rounded and not state.wide
+            reserve = not state.wide and precisions.rounded
             budget.limit = int(self.rules.max_passes * self._size) - reserve * self._size
             try:
                 code = self._loop(state)
@@ -59,7 +59,7 @@ class Driver:
                 code = Code.MAX_PASSES
             verdict = verdicts.of(code, state, self.rules, precisions)
             budget.limit, point = np.inf, self.rules.answer(state.run, code)
-            exact = precisions.exact(point) if precisions.rounded else point
+            exact = point if self._is_trusted(point) else precisions.exact(point)
             return verdict, exact if exact.finite else point
         except KeyboardInterrupt:
             return verdicts.CTRL_C, self.state.run.best if self.state else None
@@ -72,7 +72,7 @@ class Driver:
     def _begin(self) -> Ongoing:
         """Checks the start, as the user gave it."""
         precisions, epochs_first = self.precisions, self.rules.epochs_first
-        narrow = epochs_first and not precisions.rounded
+        narrow = epochs_first and not (precisions.starts_wide or precisions.rounded)
         executor = precisions.narrow if narrow else precisions.wide
         wide, start = precisions.starts_wide, executor.project(precisions.layout.start)
         if epochs_first:
@@ -95,7 +95,7 @@ class Driver:
 
     def _loop(self, state: Ongoing) -> Code:
         """The code that ends the run, or `RUNNING` if the callback does."""
-        hosts, rules, observed, stop = self.precisions.narrow.hosts, self.rules, 0, False
+        hosts, rules, observed, stop = self.precisions.first.hosts, self.rules, 0, False
         if state.moved:
             self._run_epoch(state)
         while True:
@@ -103,7 +103,7 @@ class Driver:
             if observed < run.checks:
                 shown = functools.partial(self.observe, state.records[-1], run.latest)
                 stop, observed = any(hosts.share(shown)), run.checks
-            trusted = bool(run.latest.exact or not self.precisions.rounded)
+            trusted = self._is_trusted(run.latest)
             code = Code(int(rules.judge(run, trusted)))
             if stop and run.latest.finite and code.status is not Status.CONVERGED:
                 return Code.RUNNING
@@ -184,9 +184,13 @@ class Driver:
             checked=exact, best=best, schedule=run.schedule.refreshed()
         )
 
+    def _is_trusted(self, point: Point) -> bool:
+        """Whether the figures of `point` are those of the data as given."""
+        return bool(point.exact or not self.precisions.rounded)
+
     @property
     def _size(self) -> int:
-        return self.precisions.narrow.size
+        return self.precisions.first.size
 
     @property
     def _passes(self) -> np.float64:

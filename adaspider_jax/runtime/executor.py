@@ -1,6 +1,7 @@
 """The objective for a host that drives the passes, in calls short enough for Ctrl-C."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any, cast
@@ -11,7 +12,9 @@ from jax.tree_util import Partial
 
 from adaspider_jax._chunks import ChunkSize, chunk_size_of
 from adaspider_jax._compat import enable_x64, x64_enabled
-from adaspider_jax._trees import PyTree, RunningSum, to_host, wide_dtype
+from adaspider_jax._hardware import CPU, hardware
+from adaspider_jax._trees import PyTree, RunningSum, home_of, to_host, wide_dtype
+from adaspider_jax.curvature import dense
 from adaspider_jax.curvature.model import huge
 from adaspider_jax.curvature.objective import Objective, Point, Rounding
 from adaspider_jax.data import summation
@@ -30,6 +33,8 @@ def in_own_precision(method: Callable[..., Any]) -> Any:
 
     @functools.wraps(method)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if x64_enabled() == self.x64:
+            return method(self, *args, **kwargs)
         with enable_x64(self.x64):
             return method(self, *args, **kwargs)
 
@@ -43,6 +48,7 @@ class Executor(Objective):
         problem: The problem, with cache keys on its functions.
         outline: The shapes and types in which it takes the parameters.
         exact: Whether the run has no higher precision.
+        stride: It reads one block of rows in so many.
     """
 
     def __init__(
@@ -51,6 +57,7 @@ class Executor(Objective):
         self.prepared, problem, outline = prepared, prepared.problem, prepared.outline
         self.outline, self.layout, self.rounding = outline, layout, rounding
         self.x64, self.size, self.exact = x64_enabled(), problem.size, True
+        self.stride, self._share = 1, 1.0
         self._mesh, self._budget = problem.source.mesh, budget
         self.hosts, self.regularized = Hosts(self._mesh), problem.prox is not None
         self.penalised = problem.loss.penalised
@@ -61,15 +68,12 @@ class Executor(Objective):
         # Gradients are summed in float32 at least.
         self._sums = jax.tree.map(lambda x: x.update(dtype=wide_dtype(x)), outline)
         value, aux = cast(TracedLoss, problem.loss).outputs
-        self._evaluation = Evaluation(value, self._sums, aux)
+        self._scalar = jax.ShapeDtypeStruct((), wide_dtype(outline))
+        self._evaluation = Evaluation(value, self._sums, aux), self._scalar
         # The answer's types. Parameters that are joined into one vector share theirs.
         given = iter(jax.tree.leaves(layout.given))
         self._types = jax.tree.map(lambda x: x.update(dtype=next(given).dtype), outline)
-        # A program compiles again for an array that is not committed as the last was.
-        rows = jax.tree.leaves(problem.source.resident)
-        self._home = next(
-            (x.sharding for x in rows if getattr(x, "committed", False)), None
-        )
+        self._home = home_of(problem.source.resident)
         self._last: tuple[Point, Evaluation] | None = None
         self._empties: dict[Any, RunningSum] = {}
         self._chunks: dict[Hashable, ChunkSize] = {}
@@ -77,12 +81,19 @@ class Executor(Objective):
 
     @in_own_precision
     def __enter__(self) -> "Executor":
-        sums = summation.Summation(self.problem.source, self.hosts)
+        sampled = self.x64 and len(self.layout.start) <= dense.MAX_PARAMETERS
+        sums = summation.Summation(self.problem.source, self.hosts, sampled)
         self._summation = self._exits.enter_context(sums)
         return self
 
     def __exit__(self, *_: Any) -> None:
         self._exits.close()
+
+    def sample(self, stride: int) -> "Executor":
+        """The objective of one block of rows in every `stride`."""
+        other = copy.copy(self)
+        other.stride, other.size = stride, self.size // stride
+        return other
 
     @in_own_precision
     def place(self, tree: PyTree) -> PyTree:
@@ -102,10 +113,11 @@ class Executor(Objective):
     @in_own_precision
     def check(self, params: PyTree) -> Point:
         """The objective at `params`, which are as the programs take them."""
-        self._budget.spend(self.size)
-        full = self._mean(Loss.evaluate, self._evaluation, params)
-        x, (value, grad, aux) = jax.device_get((params, full))  # One wait for them all.
-        point = self.point(to_host(x), np.float64(value), to_host(grad), aux)
+        full, _ = self._mean(_EVALUATE, self._evaluation, 1, 1, params)
+        for leaf in jax.tree.leaves(full) if hardware() is not CPU else ():
+            leaf.copy_to_host_async()  # One wait for them all.
+        value, grad, aux = jax.tree.map(np.asarray, full)
+        point = self.point(to_host(params), np.float64(value), to_host(grad), aux)
         self._last = point, full._replace(aux=None)
         return point
 
@@ -125,8 +137,8 @@ class Executor(Objective):
     def evaluation(self, point: Point) -> Evaluation:
         """`point` as an optimizer takes a full gradient."""
         if self._last and self._last[0] is point:  # It is on the device already.
-            return self._last[1]
-        value: Any = np.asarray(point.value, wide_dtype(self.outline))
+            return self.place(self._last[1]) if self._home else self._last[1]
+        value: Any = np.asarray(point.value, self._scalar.dtype)
         return self.place(Evaluation(value, unflatten(point.gradient, self._sums)))
 
     @in_own_precision
@@ -144,11 +156,9 @@ class Executor(Objective):
     @in_own_precision
     def hvp(self, x: np.ndarray, vector: np.ndarray) -> np.ndarray:
         """The Hessian times `vector`, for two passes."""
+        operands = self.params(x), self.place(vector)
         for product in _HVP:
-            self._budget.spend(2 * self.size)
-            image = to_host(
-                self._mean(product, self._flat(), self.params(x), self.place(vector))
-            )
+            image = to_host(self._mean(product, self._flat(), 2, 1, *operands)[0])
             if _is_usable(image, product is _HVP[0]):
                 return image + self._bend(x, vector[None])[0]
         return np.zeros_like(vector)
@@ -160,7 +170,7 @@ class Executor(Objective):
         """`hvp` for the first `count` rows of `vectors`, at two passes for a row read."""
         operands = self.params(x), *self.place((vectors, np.int32(count)))
         for products in _HVPS:
-            images, share = self._sampled(products, 2, stride, *operands)
+            images, share = self._matrix(products, 2, stride, *operands)
             if _is_usable(images, products is _HVPS[0]):
                 return images + self._bend(x, vectors), share
         return np.zeros_like(vectors), share
@@ -174,10 +184,9 @@ class Executor(Objective):
     @in_own_precision
     def are_rows_convex(self, x: np.ndarray, vector: np.ndarray, least: Any) -> Any:
         """Whether each row's loss curves by at least `least` along `vector`."""
-        self._budget.spend(2 * self.size)
-        like = jax.ShapeDtypeStruct((), wide_dtype(self.outline))
         operands = self.params(x), *self.place((vector, np.asarray(least)))
-        return np.asarray(self._mean(second_order.concavity, like, *operands)) <= 0
+        like = self._scalar, self._scalar
+        return np.asarray(self._mean(_CONCAVITY, like, 2, 1, *operands)[0]) <= 0
 
     @in_own_precision
     def outer_products(
@@ -185,7 +194,7 @@ class Executor(Objective):
     ) -> tuple[np.ndarray, Any]:
         """The mean outer product of the rows' gradients, at one pass for a row read."""
         operands = self.params(x), *self.place((basis, shift))
-        products, share = self._sampled(_OUTER_PRODUCTS, 1, stride, *operands)
+        products, share = self._matrix(_OUTER_PRODUCTS, 1, stride, *operands)
         return np.where(np.isfinite(products), products, 0), share
 
     def chunk_size(self, job: Hashable) -> ChunkSize:
@@ -202,9 +211,9 @@ class Executor(Objective):
     def lower_gradient(self) -> jax.stages.Lowered:
         """The program of a full gradient, not yet compiled."""
         params, rows = self.params(self.layout.start), self.problem.source.resident
-        block_mean = Partial(Loss.evaluate, self.problem.loss, params)
-        empty = self._empty(Loss.evaluate, self._evaluation)
-        args = rows, block_mean, empty, 0, 1
+        block_mean = Partial(_EVALUATE, self.problem.loss, params)
+        empty = self._empty(_EVALUATE, self._evaluation)
+        args = rows, block_mean, empty, summation.as_argument(range(1))
         return summation.add_blocks.at(*args).lower(*args)
 
     def _bend(self, x: np.ndarray, vectors: np.ndarray) -> np.ndarray:
@@ -217,42 +226,47 @@ class Executor(Objective):
     def _stored(self, x: np.ndarray) -> PyTree:
         return self.place(unflatten(x, self._types))
 
-    def _flat(self, *stacked: int) -> jax.ShapeDtypeStruct:
+    def _flat(self, *stacked: int) -> PyTree:
         shape = (*stacked, len(self.layout.start))
-        return jax.ShapeDtypeStruct(shape, wide_dtype(self.outline))
+        return jax.ShapeDtypeStruct(shape, self._scalar.dtype), self._scalar
 
     def _empty(self, function: Any, like: PyTree) -> RunningSum:
         if function not in self._empties:
             self._empties[function] = self.problem.source.resident.empty_sum(like)
         return self._empties[function]
 
-    def _mean(self, function: Any, like: PyTree, *operands: Any) -> PyTree:
-        block_mean = Partial(function, self.problem.loss, *operands)
-        empty = self._empty(function, like)
-        return self._summation.mean(block_mean, empty, self.chunk_size(function))
-
-    def _sampled(
+    def _matrix(
         self, function: Any, cost: int, stride: Any, *operands: Any
     ) -> tuple[np.ndarray, Any]:
-        """The mean over every `stride`-th block, and their share of the total weight."""
-        like = (
-            self._flat(len(self.layout.start)),
-            jax.ShapeDtypeStruct((), wide_dtype(self.outline)),
+        like = self._flat(len(self.layout.start))
+        mean, share = self._mean(function, like, cost, int(stride), *operands)
+        return np.asarray(mean, float), np.float64(share)
+
+    def _mean(
+        self, function: Any, like: PyTree, cost: int, stride: int, *operands: Any
+    ) -> tuple[PyTree, float]:
+        """The mean over every `stride`-th block, and their share of the total weight.
+
+        Each row that is read has that `cost`.
+        """
+        block_mean, size = (
+            Partial(function, self.problem.loss, *operands),
+            self.problem.size,
         )
+        job = block_mean, self._empty(function, like), self.chunk_size(function)
+        if stride * self.stride == 1:
+            self._budget.spend(cost * size)
+            return self._summation.mean(*job)[0], 1.0
+        total, weight = jax.tree.map(
+            np.asarray, self._summation.mean(*job, stride * self.stride)
+        )
+        if not weight and stride > 1:  # Those rows all have a weight of zero.
+            return self._mean(function, like, cost, 1, *operands)
+        self._budget.spend(round(cost * size * float(weight)))
         if stride == 1:
-            self._budget.spend(cost * self.size)
-            return np.asarray(self._mean(function, like, *operands)[0], float), np.float64(
-                1
-            )
-        block_mean = Partial(function, self.problem.loss, *operands)
-        empty = self._empty(function, like)
-        total, share = jax.device_get(
-            self._summation.sampled(block_mean, empty, int(stride))
-        )
-        if not share:  # Those rows all have a weight of zero.
-            return self._sampled(function, cost, 1, *operands)
-        self._budget.spend(round(cost * self.size * float(share)))
-        return total.astype(float) / share, np.float64(share)
+            self._share = float(weight)
+        mean = jax.tree.map(lambda x: x / weight, total)
+        return mean, 1.0 if stride == 1 else float(weight) / self._share
 
 
 def _is_usable(products: np.ndarray, exact: bool) -> bool:
@@ -263,7 +277,7 @@ def _is_usable(products: np.ndarray, exact: bool) -> bool:
 def _with_weight(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """`function` of a batch, and the batch's mean weight."""
 
-    def both(*operands: Any) -> tuple[jax.Array, jax.Array]:
+    def both(*operands: Any) -> tuple[PyTree, jax.Array]:
         return function(*operands, **options), operands[-1].weight()
 
     return both
@@ -271,6 +285,8 @@ def _with_weight(function: Callable[..., Any], **options: Any) -> Callable[..., 
 
 # A second derivative may be NaN or infinite where the first is not, as that of |x|^1.5 at
 # zero is. A difference of gradients then takes over.
-_HVP = [functools.partial(second_order.hvp, exact=exact) for exact in (True, False)]
+_HVP = [_with_weight(second_order.hvp, exact=exact) for exact in (True, False)]
 _HVPS = [_with_weight(second_order.hvps, exact=exact) for exact in (True, False)]
 _OUTER_PRODUCTS = _with_weight(second_order.outer_products)
+_CONCAVITY = _with_weight(second_order.concavity)
+_EVALUATE = _with_weight(Loss.evaluate)

@@ -26,12 +26,13 @@ from adaspider_jax.problem.coupling import require_separate_rows
 from adaspider_jax.problem.finite_sum import FiniteSum
 from adaspider_jax.problem.integers import require_sound_integers
 from adaspider_jax.problem.layout import Layout
+from adaspider_jax.runtime.blas import one_blas_thread, usual_blas_threads
 from adaspider_jax.runtime.checkpoints.identity import Call, hash_arrays
 from adaspider_jax.runtime.checkpoints.saver import Saver
 from adaspider_jax.runtime.checkpoints.store import Store
 from adaspider_jax.runtime.driver import Driver
 from adaspider_jax.runtime.ongoing import Ongoing
-from adaspider_jax.runtime.precisions import Precisions
+from adaspider_jax.runtime.precisions import Precisions, suits_float64
 from adaspider_jax.runtime.progress import progress_bar
 from adaspider_jax.runtime.result import ConvergenceWarning, History, Record, Result
 from adaspider_jax.runtime.verdicts import Verdict
@@ -143,26 +144,31 @@ def minimize(
         given, frozen = parameters.split(params, trainable)
         options = {"weights": weights, "prox": prox, "has_aux": has_aux, "batched": batched}
 
-        def prepare() -> tuple[FiniteSum, PyTree, Precisions]:
-            problem = FiniteSum(loss, data, args, mesh=mesh, **options)
-            method = (optimizer, batch_size, seed)
-            precisions = Precisions(problem, layout, frozen, method)
+        def prepare(wide: bool) -> tuple[FiniteSum, PyTree, Precisions]:
+            with enable_x64(wide):
+                problem = FiniteSum(loss, data, args, mesh=mesh, **options)
+            precisions = Precisions(problem, layout, frozen, (optimizer, batch_size, seed))
+            if store:  # A checkpoint knows its call in JAX's own types.
+                _ = precisions.narrow
             return problem, parameters.convert((given, frozen)), precisions
 
         layout = Layout(given)
+        # The check of a batched loss, and agreement between hosts, are in JAX's own types.
+        wide = suits_float64(layout, optimizer) and not batched and mesh is None
         try:
-            problem, (free, fixed), precisions = prepare()
+            problem, (free, fixed), precisions = prepare(x64 or wide)
         except NeedsMoreBitsError as refusal:
             if x64 or jax.process_count() > 1:  # Other hosts would not know of the change.
                 raise
             stack.enter_context(enable_x64(True))
             try:
-                problem, (free, fixed), precisions = prepare()
+                problem, (free, fixed), precisions = prepare(True)
             except (TypeError, ValueError, IndexError) as error:
                 raise refusal from error
-        if is_traced(precisions.narrow.problem.loss):  # It closes over such a value.
+        first = stack.enter_context(precisions).first
+        if is_traced(first.problem.loss):  # It closes over such a value.
             raise TypeError(_TRACED)
-        hosts = stack.enter_context(precisions).narrow.hosts
+        hosts = first.hosts
         state = None if optimizer is None else precisions.stepper(False).outline().state
         policy = Policy.of(state, final=rtol is None and atol is None)
         hosts.require_same(
@@ -176,10 +182,9 @@ def minimize(
         )
 
         require_separate_rows(problem.loss, problem.source, free, fixed)
-        narrow = precisions.narrow
-        require_sound_integers(
-            narrow.problem.loss, narrow.params(layout.start), problem.source
-        )
+        with enable_x64(first.x64):
+            start = first.params(layout.start)
+            require_sound_integers(first.problem.loss, start, first.problem.source)
 
         resumed, mark = None, lambda state: None
         if store:
@@ -205,13 +210,21 @@ def minimize(
 
         def observe(record: Record, point: Point) -> bool:
             show(record)
-            with enable_x64(x64), users_rules(), np.errstate(**errors):
-                return bool(callback and callback(record, whole(point.x)))
+            if callback is None:
+                return False
+            with (
+                enable_x64(x64),
+                users_rules(),
+                np.errstate(**errors),
+                usual_blas_threads(),
+            ):
+                return bool(callback(record, whole(point.x)))
 
         limits = float(rtol or 0), float(atol or 0), budget
-        rules = Rules(policy, precisions.costs, *limits, narrow.rounding.arithmetic)
+        rules = Rules(policy, precisions.costs, *limits, first.rounding.arithmetic)
         driver = Driver(precisions, rules, observe, mark, began, resumed)
-        verdict, point = driver.drive()
+        with one_blas_thread(len(layout.start)):
+            verdict, point = driver.drive()
         # The run has ended, and another Ctrl-C could only lose its result.
         with on_ctrl_c(lambda: None):
             stack.close()

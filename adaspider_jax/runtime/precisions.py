@@ -1,7 +1,7 @@
 """One problem in two precisions: JAX's own, which is fast, and float64, which is exact.
 
-The second is made only when it is needed, by tracing the loss again with JAX's 64-bit
-types switched on. That switch is local to a thread.
+Each is made only when it is needed, by tracing the loss with JAX's 64-bit types off or on.
+That switch is local to a thread.
 """
 
 import contextlib
@@ -14,13 +14,14 @@ import numpy as np
 import optax
 from jax.extend import core
 
-from adaspider_jax._compat import enable_x64
+from adaspider_jax._compat import enable_x64, x64_enabled
 from adaspider_jax._jaxprs import nodes
-from adaspider_jax._promotion import standard_rules
+from adaspider_jax._promotion import has_users_rules, standard_rules
 from adaspider_jax._trees import PyTree
+from adaspider_jax.curvature import dense
 from adaspider_jax.curvature.model import FLOAT64_EPS
 from adaspider_jax.curvature.objective import Point, Rounding
-from adaspider_jax.data.conversion import loses_digits
+from adaspider_jax.data.conversion import as_arguments, loses_digits
 from adaspider_jax.data.hosts import Hosts
 from adaspider_jax.optimizers.autospider.method import autospider
 from adaspider_jax.problem import parameters
@@ -35,14 +36,21 @@ from adaspider_jax.solver.prepared import Prepared, may_pack
 _SMALL = 2**20
 
 
+def suits_float64(layout: Layout, optimizer: Any) -> bool:
+    """Whether a run may well need float64 alone, as far as its sizes are known yet."""
+    few = optimizer is None and len(layout.start) <= dense.MAX_PARAMETERS
+    # Strict rules for promotion are meant for the user's own types.
+    return few and jax.default_backend() != "tpu" and not has_users_rules()
+
+
 class Precisions:
     """Makes executors and steppers as they are needed. Use it in a `with` statement.
 
     Attributes:
-        narrow: The executor in the types that JAX gives the user's arrays.
+        starts_wide: Whether to use float64 throughout, being needed anyway and no dearer.
+        first: The executor that was made first, or `narrow` if the run begins with it.
         batch_size: The rows in a mini-batch.
         costs: What a test costs.
-        rounded: Whether those types lose digits of what the user gave.
     """
 
     def __init__(
@@ -52,55 +60,70 @@ class Precisions:
         fixed: PyTree,
         method: tuple[optax.GradientTransformation | None, int | None, np.ndarray],
     ) -> None:
-        """`method` holds the arguments of a `Stepper`."""
-        rows = problem.given
-        self._problem, self._rows, self._fixed = problem, rows, fixed
+        """`method` holds the arguments of a `Stepper`.
+
+        If `problem` was made with 64 bits, which are now off, float64 is tried first.
+        """
+        self._problem, self._fixed, self._x64 = problem, fixed, x64_enabled()
         optimizer, batch_size, seed = method
         self.layout, self.budget = layout, Budget()
-        hosts = Hosts(problem.source.mesh)
-        self._rounded_data = any(hosts.share(lambda: loses_digits(rows[0])))
         self._steppers: dict[Executor, Stepper] = {}
         self._exits = contextlib.ExitStack()
-        start = parameters.convert(layout.given)
-        outline = jax.tree.map(lambda x: _outline(x, jax.typeof(x).dtype), start)
         self._packs = optimizer is None and may_pack(layout.given)
-        self.narrow, prepared = self._executor(problem, outline, in_float64=False)
-        self._trace, self.costs = prepared.trace, prepared.costs
-        self.batch_size = prepared.batch_size(batch_size, optimizer)
-        self._method = (
-            autospider() if optimizer is None else optimizer,
-            self.batch_size,
-            seed,
-        )
-        self.narrow.exact = self.narrow.rounding.arithmetic == FLOAT64_EPS
-        others = (rows[1], fixed, problem.loss.args, layout.start)
-        self.rounded = not self.narrow.x64 and (
-            self._rounded_data or any(hosts.share(lambda: loses_digits(others)))
-        )
+        self._widened = not (problem.narrowed or self._x64)
+
+        first = self.wide if self._widened else self.narrow
+        with enable_x64(first.x64):
+            self.costs = first.prepared.costs
+        entries = first.size * max(problem.source.row_entries, len(layout.start))
+        if optimizer is None:
+            self.starts_wide = entries <= _SMALL or self.costs.newton_first
+        else:
+            self.starts_wide = entries <= _SMALL and self.rounded
+        self.first = first if self.starts_wide else self.narrow
+        with enable_x64(self.first.x64):
+            self.batch_size = self.first.prepared.batch_size(batch_size, optimizer)
+        self._optimizer, self._seed = optimizer, seed
 
     def __enter__(self) -> "Precisions":
-        self._exits.enter_context(self.narrow.hosts.sharing_interrupts())
-        self._exits.enter_context(self.narrow)
+        self._exits.enter_context(self.first.hosts.sharing_interrupts())
         return self
 
     def __exit__(self, *_: Any) -> None:
         self._exits.close()
 
-    @property
-    def starts_wide(self) -> bool:
-        """Whether to use float64 throughout, since it is needed anyway and costs little."""
-        row = self._problem.source.row_entries
-        return (
-            self.rounded and self.narrow.size * max(row, len(self.layout.start)) <= _SMALL
-        )
+    @functools.cached_property
+    def narrow(self) -> Executor:
+        """The executor in the types that JAX gives the user's arrays."""
+        problem = self._problem
+        with enable_x64(self._x64):
+            if self._widened:
+                as_arguments(problem.loss.args)
+                if any(x.dtype.itemsize > 4 for x in jax.tree.leaves(problem.source)) or (
+                    not problem.source.converted
+                ):
+                    problem = self._converted_again()
+            start = parameters.convert(self.layout.given)
+            outline = jax.tree.map(lambda x: _outline(x, jax.typeof(x).dtype), start)
+            narrow = self._executor(self._prepared(problem, outline, in_float64=False))
+        narrow.exact = narrow.rounding.arithmetic == FLOAT64_EPS
+        return narrow
 
     @functools.cached_property
     def wide(self) -> Executor:
         """The executor in float64, or `narrow` if the loss or the device allows no more."""
-        if self.narrow.exact or not (wide := self._widen()):
-            self.narrow.exact = True
-            return self.narrow
-        return self._exits.enter_context(wide)
+        if (self._widened or not self.narrow.exact) and (wide := self._widen()):
+            return wide
+        self.narrow.exact = True
+        return self.narrow
+
+    @functools.cached_property
+    def rounded(self) -> bool:
+        """Whether the types of `narrow` lose digits of what the user gave."""
+        others = self._problem.given[1], self._fixed, self._problem.loss.args
+        return not self._x64 and (
+            self._rounded_data or self._loses_digits((others, self.layout.start))
+        )
 
     def exact(self, point: Point) -> Point:
         """`point` in the highest precision, for one more pass unless it is already."""
@@ -120,36 +143,58 @@ class Precisions:
         """The optimizer in one of the two precisions."""
         executor = self.wide if wide else self.narrow
         if executor not in self._steppers:
-            stepper = Stepper(executor, *self._method)
+            optimizer = autospider() if self._optimizer is None else self._optimizer
+            stepper = Stepper(executor, optimizer, self.batch_size, self._seed)
             self._steppers[executor] = self._exits.enter_context(stepper)
         return self._steppers[executor]
+
+    @functools.cached_property
+    def _rounded_data(self) -> bool:
+        return self._loses_digits(self._problem.given[0])
+
+    def _loses_digits(self, tree: PyTree) -> bool:
+        return any(Hosts(self._problem.source.mesh).share(lambda: loses_digits(tree)))
+
+    def _converted_again(self) -> FiniteSum:
+        problem = self._problem
+        source = as_source(*problem.given, problem.source.mesh, problem.readings)
+        return problem.replace(source=source)
 
     def _widen(self) -> Executor | None:
         problem, source = self._problem, self._problem.source
         if jax.default_backend() == "tpu":
             return None
         with enable_x64(True):
-            inexact = self._rounded_data or source.weighted or not source.converted
-            if inexact and problem.narrowed:
-                problem = problem.replace(
-                    source=as_source(*self._rows, source.mesh, problem.readings)
-                )
+            if problem.narrowed and (
+                self._rounded_data or source.weighted or not source.converted
+            ):
+                problem = self._converted_again()
             outline = jax.tree.map(lambda x: _outline(x, np.float64), self.layout.given)
             try:
                 with warnings.catch_warnings(action="ignore"), standard_rules():
-                    wide, prepared = self._executor(problem, outline, in_float64=True)
+                    prepared = self._prepared(problem, outline, in_float64=True)
             except Exception:  # The loss is the user's, and may insist on its types.
                 return None
-        return wide if _same_function(self._trace, prepared.trace) else None
+            # Random numbers of another width are other numbers, and a host callback
+            # declares its types whatever it is given.
+            draws, calls_back = _draws_and_callbacks(prepared.trace)
+            if calls_back or (
+                draws and draws != _draws_and_callbacks(self.narrow.prepared.trace)[0]
+            ):
+                return None
+            return self._executor(prepared)
 
-    def _executor(
-        self, problem: FiniteSum, outline: PyTree, in_float64: bool
-    ) -> tuple[Executor, Prepared]:
+    def _prepared(self, problem: FiniteSum, outline: PyTree, in_float64: bool) -> Prepared:
         fixed = parameters.convert(self._fixed)
-        prepared = Prepared.of(problem, outline, fixed, self._packs, in_float64)
-        data = FLOAT64_EPS if self._rounded_data else prepared.data_precision
+        return Prepared.of(problem, outline, fixed, self._packs, in_float64)
+
+    def _executor(self, prepared: Prepared) -> Executor:
+        data = prepared.data_precision
+        if data > FLOAT64_EPS and self._rounded_data:
+            data = FLOAT64_EPS
         rounding = Rounding(prepared.arithmetic, self.layout.spacing, data)
-        return Executor(prepared, self.layout, rounding, self.budget), prepared
+        executor = Executor(prepared, self.layout, rounding, self.budget)
+        return self._exits.enter_context(executor)
 
 
 def _outline(leaf: Any, dtype: Any) -> jax.ShapeDtypeStruct:
@@ -157,20 +202,8 @@ def _outline(leaf: Any, dtype: Any) -> jax.ShapeDtypeStruct:
 
 
 @functools.lru_cache(maxsize=32)
-def _same_function(narrow: core.Jaxpr, wide: core.Jaxpr) -> bool:
-    """Whether two traces of a loss can differ only in their rounding.
-
-    Random numbers of another width are other numbers, and a host callback declares its
-    types whatever it is given.
-    """
-
-    def draws(trace: core.Jaxpr) -> list[Any]:
-        return [
-            x.params.get("bit_width") for x in equations(trace) if "bit_width" in x.params
-        ]
-
-    def equations(trace: core.Jaxpr) -> list[core.JaxprEqn]:
-        return [node for node in nodes(trace) if isinstance(node, core.JaxprEqn)]
-
-    calls_back = any("callback" in x.params and x.outvars for x in equations(wide))
-    return not calls_back and draws(narrow) == draws(wide)
+def _draws_and_callbacks(trace: core.Jaxpr) -> tuple[list[int], bool]:
+    """The widths of the random bits in a trace, and whether it asks the host for values."""
+    equations = [node for node in nodes(trace) if isinstance(node, core.JaxprEqn)]
+    draws = [x.params["bit_width"] for x in equations if "bit_width" in x.params]
+    return draws, any("callback" in x.params and x.outvars for x in equations)

@@ -11,7 +11,7 @@ from adaspider_jax import _jaxprs
 from adaspider_jax._arguments import require_count
 from adaspider_jax._cache_keys import Keyed
 from adaspider_jax._hardware import hardware
-from adaspider_jax._trees import PyTree, count_entries, is_traced
+from adaspider_jax._trees import PyTree, count_entries, is_traced, outline_of_rows
 from adaspider_jax.problem.finite_sum import FiniteSum
 from adaspider_jax.problem.loss import Loss
 
@@ -65,8 +65,7 @@ def _work_of_a_row(inputs: Keyed) -> float:
     loss, example, params = inputs.value
 
     def work(count: int) -> float:
-        batch = jax.tree.map(lambda x: x.update(shape=(count, *x.shape[1:])), example)
-        trace = jax.make_jaxpr(Loss.evaluate)(loss, params, batch)
+        trace = jax.make_jaxpr(Loss.evaluate)(loss, params, outline_of_rows(example, count))
         return sum(_work(x) for x in _jaxprs.nodes(trace) if isinstance(x, core.JaxprEqn))
 
     return work(3) - work(2)

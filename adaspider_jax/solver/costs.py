@@ -40,6 +40,11 @@ class Costs(NamedTuple):
         rows = max(_ROWS_PER_PARAMETER * count, 8 * size // count, block_size())
         return max(1, size // max(rows, _NEGLIGIBLE * hardware().products // count**2))
 
+    @property
+    def newton_first(self) -> bool:
+        """Whether the default optimizer begins with Newton's method."""
+        return self.price(self.first_stride) <= CHEAP
+
     def price(self, stride: Array) -> Array:
         """About how many passes in float32 take as long as one test.
 
