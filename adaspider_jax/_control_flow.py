@@ -24,7 +24,7 @@ _ACTIVE: contextvars.ContextVar[Any] = contextvars.ContextVar("active", default=
 
 def namespace(array: Any) -> Any:
     """`jax.numpy` for a JAX array or a tracer, and NumPy for anything else."""
-    return jnp if isinstance(array, jax.Array) else np
+    return np if type(array) is np.ndarray or not isinstance(array, jax.Array) else jnp
 
 
 def cond(predicate: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:

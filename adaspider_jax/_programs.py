@@ -15,6 +15,8 @@ import jax
 
 # Small programs, or fewer large ones. A run takes from four to a dozen.
 MAX_PROGRAMS = 192
+# Below this many rows, compiling usually takes far longer than the run.
+FEW_ROWS = 10_000
 _KEPT: dict[tuple["Program", Hashable], "_Kept"] = {}
 _LOCK, _CLOCK = threading.Lock(), itertools.count()
 

@@ -41,8 +41,16 @@ def home_of(tree: PyTree) -> jax.sharding.Sharding | None:
 
 def wide_dtype(tree: PyTree) -> np.dtype:
     """The widest type among the leaves, and float32 at least."""
-    dtypes = [jnp.result_type(leaf) for leaf in jax.tree.leaves(tree)]
-    return jnp.result_type(jnp.float32, *dtypes)
+    dtypes = (
+        getattr(x, "dtype", None) or jnp.result_type(x) for x in jax.tree.leaves(tree)
+    )
+    return jax.dtypes.canonicalize_dtype(_widest(frozenset(dtypes)))
+
+
+@functools.cache
+def _widest(dtypes: frozenset[np.dtype]) -> np.dtype:
+    with jax.numpy_dtype_promotion("standard"):
+        return functools.reduce(jnp.promote_types, dtypes, np.dtype(np.float32))
 
 
 def count_entries(tree: PyTree) -> int:

@@ -10,10 +10,9 @@ Neither changes under any linear change of the parameters.
 
 from typing import NamedTuple
 
-from adaspider_jax._control_flow import namespace, while_loop
-from adaspider_jax.curvature.model import FLOAT64_EPS, Model, divide
+from adaspider_jax._control_flow import namespace
+from adaspider_jax.curvature.model import FLOAT64_EPS, Model
 from adaspider_jax.curvature.objective import Array, Objective, Point, Rounding
-from adaspider_jax.data.blocks import block_size
 
 # A converged point leaves at most this part of the gap from the start and of the loss,
 # and is at most this many standard errors from the optimum.
@@ -21,8 +20,6 @@ GAP, DISTANCE = 1e-6, 0.01
 # The gap is half the decrement on a parabola, and all of it on an exponential. A tenth of
 # the promise leaves room for anything between, and for an estimate from below.
 AIM = GAP / 10
-# The thin sample of the scores has this many rows for each parameter.
-_ROWS = 8
 
 
 class Limits(NamedTuple):
@@ -73,40 +70,3 @@ def limits(objective: Objective, model: Model, point: Point, first_loss: Array) 
     excused = xp.maximum(excused, AIM * size * (objective.curved & (gained <= GAP * size)))
     aim = xp.maximum(plain_aim(point, first_loss, rounding), excused)
     return Limits(floor, aim, xp.maximum(xp.maximum(GAP * size, floor), aim), zero)
-
-
-def is_within_standard_errors(
-    objective: Objective, model: Model, point: Point, stride: Array, zero: Array
-) -> tuple[Array, Array]:
-    """Whether the score is small where there are standard errors, and the passes taken.
-
-    C is taken where the Newton step ends. Rows that are fitted exactly have no gradient
-    there, however the answer is rounded, and so their directions drop out. A sample of
-    the rows gives a lower bound on C, and so an upper bound on the score. So a thin one
-    is tried before that of the Hessian.
-    """
-    xp = namespace(point.x)
-    basis = model.directions * model.softness**0.5
-    optimum = point.x + model.directions @ model.newton(point)
-    shift = point.mapping - point.gradient
-
-    def attempt(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        own, _, _, passes = carry
-        products, share = objective.outer_products(optimum, basis, shift, own)
-        variances, axes = xp.linalg.eigh(products)
-        noisy = variances > xp.maximum(
-            zero, 16 * objective.rounding.arithmetic * variances[-1]
-        )
-        score = divide((point.mapping @ basis @ axes) ** 2, variances * noisy).sum()
-        # Half the distance leaves room for another estimate of the standard errors.
-        close = objective.size * score / share <= (DISTANCE / 2) ** 2
-        # Rows that the Hessian has seen may hold a direction that these leave out.
-        close &= (own == stride) | (noisy.sum() >= (model.curvatures != 0).sum())
-        return stride, close, close | (own == stride), passes + share
-
-    thin = xp.maximum(stride, objective.size // max(_ROWS * len(basis), block_size()))
-    no = xp.asarray(False)
-    _, close, _, passes = while_loop(
-        lambda x: ~x[2], attempt, (thin, no, no, 0 * model.share)
-    )
-    return close, passes

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import numpy as np
+
 from adaspider_jax._control_flow import namespace
 from adaspider_jax.curvature.objective import Array, Point, Rounding
 
@@ -13,6 +15,8 @@ WILD = 100
 def divide(numerator: Array, denominator: Array) -> Array:
     """The quotient, or zero where the denominator is."""
     zero = denominator == 0
+    if zero is np.False_:
+        return numerator / denominator
     return namespace(denominator).where(zero, 0, numerator / (denominator + zero))
 
 
@@ -88,6 +92,7 @@ class Model:
 
     def __post_init__(self) -> None:
         self.softness, self.scale = divide(1, abs(self.curvatures)), divide(1, self.units)
+        self._decrements: list[tuple[Point, Array]] = []
 
     def slopes(self, point: Point) -> Array:
         """The derivative along each direction."""
@@ -95,10 +100,16 @@ class Model:
 
     def decrement(self, point: Point) -> Array:
         """The squared Newton decrement gᵀ|H|⁻¹g: twice the loss that is left to gain."""
-        along = (self.slopes(point) ** 2 * self.softness).sum()
+        for known, decrement in self._decrements:
+            if known is point:
+                return decrement
+        xp, along = namespace(point.x), self.slopes(point) ** 2 @ self.softness
         # No parameter gains more alone than all do together.
         alone = (point.mapping * self.scale) ** 2
-        return namespace(along).maximum(along + self.leftover, alone.max())
+        decrement = xp.maximum(along + self.leftover, alone.max())
+        if xp is np:  # What was traced inside a branch is not known outside it.
+            self._decrements = [(point, decrement), *self._decrements[:2]]
+        return decrement
 
     def bound(self, point: Point) -> Array:
         """An upper bound on `decrement`, since convex rows left out only add curvature."""

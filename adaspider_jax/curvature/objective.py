@@ -74,6 +74,8 @@ class Objective(abc.ABC):
         regularized: Whether there is a prox.
         curved: Whether it may have curvature, which then counts in the Hessian.
         penalised: Whether the loss has a known summand that is the same for every row.
+        samples: Whether a stride can be more than 1.
+        sampling_noise: If it is itself a sample, the part of its loss that is no gain.
     """
 
     size: int
@@ -81,6 +83,8 @@ class Objective(abc.ABC):
     regularized: bool
     curved: bool
     penalised: bool
+    samples = True
+    sampling_noise = 0.0
 
     @abc.abstractmethod
     def evaluate(self, x: Array) -> Point:

@@ -91,6 +91,11 @@ class Report(NamedTuple):
         finding = namespace(self.finding).asarray(finding, self.finding.dtype)
         return self._replace(finding=finding, moved=self.moved | moved)
 
+    def with_stride(self, stride: Array) -> "Report":
+        """With another stride for the next Hessian."""
+        stride = namespace(self.finding).asarray(stride)
+        return self._replace(memory=self.memory._replace(stride=stride))
+
     def costing(self, passes: Array) -> "Report":
         """With further passes."""
         return self._replace(passes=self.passes + passes)

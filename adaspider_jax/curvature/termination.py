@@ -7,16 +7,24 @@ A sequence of tests is therefore a trust-region Newton method. A point is an opt
 1. the curvature was measured near it, and leaves a small decrement (`criteria`),
 2. no negative curvature leads down (`Search.escape`),
 3. the loss rises on both sides of any flat direction (`flat_directions`), and
-4. the score is small (`criteria`).
+4. the score is small (`score`).
 """
 
 import numpy as np
 
-from adaspider_jax._control_flow import namespace, select, when, while_loop
-from adaspider_jax.curvature import criteria, dense, flat_directions, krylov, trust_region
+from adaspider_jax._control_flow import namespace, select, when
+from adaspider_jax.curvature import (
+    criteria,
+    dense,
+    flat_directions,
+    krylov,
+    score,
+    trust_region,
+)
 from adaspider_jax.curvature.criteria import DISTANCE, GAP
 from adaspider_jax.curvature.model import Model, divide, huge, norm, size_of_loss
 from adaspider_jax.curvature.objective import Array, Objective, Point
+from adaspider_jax.curvature.quasi_newton import QuasiNewton
 from adaspider_jax.curvature.report import Finding, Memory, Report
 from adaspider_jax.curvature.trust_region import Search, Trial
 
@@ -28,6 +36,7 @@ def examine(
     memory: Memory,
     tolerance: Array | None = None,
     matrix: bool = False,
+    patience: Array = 1,
 ) -> tuple[Point, Report]:
     """The lowest point that a test of `point` reaches, and what it finds there.
 
@@ -39,6 +48,7 @@ def examine(
         tolerance: The user's own limit on the gradient norm. With one, the test calls no
             point an optimum, and only steps.
         matrix: Whether to form the Hessian even of many parameters.
+        patience: How many slow steps on one model cost less than another model.
     """
     if matrix or len(point.x) <= dense.MAX_PARAMETERS:
         model = dense.measure(objective, point, memory.stride)
@@ -46,7 +56,7 @@ def examine(
         near = GAP * abs(point.loss) * (tolerance is None)
         aim = criteria.plain_aim(point, first_loss, objective.rounding)
         model = krylov.measure(objective, point, memory.units, near, aim / 2)
-    return _Test(objective, model, point, first_loss, memory, tolerance).run()
+    return _Test(objective, model, point, first_loss, memory, tolerance, patience).run()
 
 
 class _Test:
@@ -67,11 +77,12 @@ class _Test:
         first_loss: Array,
         memory: Memory,
         tolerance: Array | None,
+        patience: Array,
     ) -> None:
         self.objective, self.model, self.origin = objective, model, origin
         self.first_loss, self.memory, self.tolerance = first_loss, memory, tolerance
         self._limits: tuple[Point, criteria.Limits] | None = None
-        self.xp = namespace(origin.x)
+        self.xp, self.patience = namespace(origin.x), patience
         self.limits = self.limits_at(origin)
         self.decrement = model.decrement(origin)
         self.near = self.decrement <= self.limits.near
@@ -93,14 +104,13 @@ class _Test:
             (Trial.none(self.origin, model), memory.radius),
         )
         moved = trial.accepted & (trial.gain < xp.inf)
-        end, chords = when(
-            moved & self.complete,
-            lambda: self.reuse_model(trial.point),
-            (select(moved, trial.point, self.origin), 0 * least),
-        )
+        steps = QuasiNewton.start(model, self.origin, trial)
+        if self.complete:
+            steps = steps.run(self.objective, model, self.patience, self.is_spent)
+        end = steps.point
 
         # A sample that misleads, or that shows a doubt, gives way to more rows.
-        lagging = ~self.is_small(end) & (model.decrement(end) > self.decrement / 4)
+        lagging = (model.decrement(end) > self.decrement / 4) & ~self.is_small(end)
         stride = xp.where(lagging, (memory.stride + 1) // 2, memory.stride)
         stride = xp.where(self.near | ~model.convex | ~moved, 1, stride)
         report = Report(
@@ -111,19 +121,20 @@ class _Test:
             agreement=divide(trial.gain, trial.predicted),
             gain=self.origin.loss - end.loss,
             runaway=xp.zeros_like(model.free),
-            passes=model.passes + trial.passes + chords,
+            passes=model.passes + trial.passes + steps.passes,
             memory=Memory(radius, weights, model.units, stride),
         )
         if self.tolerance is not None:
             return end, report
         return when(
             self.near & (report.finding != Finding.UNBOUNDED),
-            lambda: self.unless_saddle(end, report),
+            lambda: self.unless_saddle(steps, report),
             (end, report),
         )
 
-    def unless_saddle(self, point: Point, report: Report) -> tuple[Point, Report]:
+    def unless_saddle(self, steps: QuasiNewton, report: Report) -> tuple[Point, Report]:
         """Judges a point that is nearly stationary."""
+        point = steps.point
         down = when(
             ~self.model.convex,
             lambda: Search(self.objective, self.model, point).escape(self.least),
@@ -137,38 +148,43 @@ class _Test:
         escaped = down.gain > self.least
         return when(
             ~escaped & self.is_small(point),
-            lambda: self.unless_flat(point, report),
+            lambda: self.unless_flat(steps, report),
             select(escaped, saddle, (point, report)),
         )
 
-    def unless_flat(self, point: Point, report: Report) -> tuple[Point, Report]:
+    def unless_flat(self, steps: QuasiNewton, report: Report) -> tuple[Point, Report]:
         """Judges a point with a small decrement, and no way down."""
-        objective, zero = self.objective, self.limits_at(point).zero
+        objective, point = self.objective, steps.point
+        zero = self.limits_at(point).zero
         flat = flat_directions.probe(objective, self.model, point, self.first_loss, zero)
         report = report.costing(flat.passes)._replace(runaway=flat.runaway)
         plateau = report.with_finding(Finding.PLATEAU, flat.lowest.loss < point.loss)
         judged = when(
             ~(flat.plateau | flat.runaway.any()),
-            lambda: self.by_score(point, report, zero),
-            report.with_finding(Finding.RUNAWAY),
+            lambda: self.by_score(steps, report, zero),
+            (point, report.with_finding(Finding.RUNAWAY)),
         )
-        return select(flat.plateau, (flat.lowest, plateau), (point, judged))
+        return select(flat.plateau, (flat.lowest, plateau), judged)
 
-    def by_score(self, point: Point, report: Report, zero: Array) -> Report:
+    def by_score(
+        self, steps: QuasiNewton, report: Report, zero: Array
+    ) -> tuple[Point, Report]:
         """Judges a point at a minimum of the model."""
-        xp, model, rounding = self.xp, self.model, self.objective.rounding
+        xp, model, objective = self.xp, self.model, self.objective
         if not self.complete:
-            return report.with_finding(Finding.OPTIMUM)
-        close, passes = criteria.is_within_standard_errors(
-            self.objective, model, point, self.memory.stride, zero
+            return steps.point, report.with_finding(Finding.OPTIMUM)
+        steps = steps._replace(passes=0 * steps.passes)
+        steps, close = score.close_in(
+            objective, model, steps, self.memory.stride, zero, self.patience
         )
+        point, rounding = steps.point, objective.rounding
+        close &= self.is_small(point)
         # Arithmetic that is coarser than the data may have erased a direction.
         erased = ((model.curvatures == 0) & model.directions.any(axis=0)).any()
         blind = erased & (rounding.arithmetic > rounding.data)
-        finding = xp.select(
-            [blind, close], [Finding.ROUNDING, Finding.OPTIMUM], report.finding
-        )
-        return report.costing(passes).with_finding(finding)
+        finding = xp.where(close, Finding.OPTIMUM, report.finding)
+        finding = xp.where(blind, Finding.ROUNDING, finding)
+        return point, report.costing(steps.passes).with_finding(finding)
 
     def obstacle(self, trial: Trial, end: Point) -> Array:
         """What keeps a point that is no optimum from getting better, if anything does."""
@@ -192,29 +208,13 @@ class _Test:
             Finding.EDGE,
         )
 
-    def reuse_model(self, point: Point) -> tuple[Point, Array]:
-        """More steps on the same model, while each cuts the decrement tenfold.
-
-        This is the chord method. At a pass a step, it goes on well beyond the promise.
-        The second result counts the steps.
-        """
-        model = self.model
-
-        def goes_on(carry: tuple[Point, Array, Array]) -> Array:
-            point, before, _ = carry
-            return (model.decrement(point) < before / 10) & ~self.is_ample(point)
-
-        def advance(carry: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
-            point, _, count = carry
-            search = Search(self.objective, model, point)
-            trial = search.attempt(search.newton)
-            better = trial.accepted & trial.point.finite
-            return select(better, trial.point, point), model.decrement(point), count + 1
-
-        point, _, count = while_loop(
-            goes_on, advance, (point, self.decrement, 0 * self.noise)
-        )
-        return point, count
+    def is_spent(self, steps: QuasiNewton) -> Array:
+        """Whether the model has done its work. If it is far off, the next one judges."""
+        point = steps.point
+        if self.tolerance is not None:
+            return self.is_ample(point)
+        near = self.model.decrement(point) <= GAP / 10 * abs(point.loss)
+        return when(self.near | ~near, lambda: self.is_ample(point), np.True_)
 
     def is_small(self, point: Point) -> Array:
         """Whether the decrement keeps the promise, and no held parameter wants to move."""
@@ -230,6 +230,8 @@ class _Test:
         A standard error costs about 1/n of the loss. A point is ample at a hundredth of
         the promised distance for a hundred rows, and at a third of it for very many.
         """
+        if noise := self.objective.sampling_noise:
+            return self.model.decrement(point) <= noise * abs(point.loss)
         if self.tolerance is not None:
             return norm(point.mapping) <= self.tolerance
         part = min((DISTANCE / 100) ** 2 / 100, (DISTANCE / 3) ** 2 / self.objective.size)

@@ -28,7 +28,7 @@ class TracedObjective(Objective):
     def __init__(
         self, problem: FiniteSum, params: PyTree, rounding: Rounding, samples: bool = False
     ) -> None:
-        self._problem, self._params, self._samples = problem, params, samples
+        self._problem, self._params, self.samples = problem, params, samples
         self._start, self._unflatten = ravel_pytree(widen(params))
         self.size, self.rounding = problem.size, rounding
         self.regularized = problem.prox is not None
@@ -77,6 +77,7 @@ class TracedObjective(Objective):
 
     def hvps(self, x: jax.Array, vectors: jax.Array, count: Any, stride: Any) -> Any:
         """`hvp` for the first `count` rows of `vectors`."""
+        stride = stride if self.samples else None
         products, share = self._sampled(second_order.hvps, stride, x, vectors, count)
         return products + self._bend(x, vectors), share
 
@@ -112,8 +113,6 @@ class TracedObjective(Objective):
     ) -> tuple[jax.Array, jax.Array]:
         """The mean over every `stride`-th block, and their share of the total weight."""
         share = jnp.ones((), x.dtype)
-        if not self._samples and function is second_order.hvps:
-            stride = None
         if stride is not None:
             part = self._problem.source.traced_mean(Partial(Batch.weight), stride)
             stride = jnp.where(part > 0, stride, 1)

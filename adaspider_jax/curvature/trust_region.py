@@ -74,14 +74,17 @@ def visit(
 
 
 class Search:
-    """Steps from one `origin` on one model. Each point tried costs a pass."""
+    """Steps from one `origin` on one model. Each point tried costs a pass.
+
+    Attributes:
+        newton: The whole step.
+        stopped: The parameters that it takes to a bound or a kink.
+    """
 
     def __init__(self, objective: Objective, model: Model, origin: Point) -> None:
         self.objective, self.model, self.origin = objective, model, origin
         self._xp, self._slopes = namespace(origin.x), model.slopes(origin)
-        self.newton, self._stopped, self._stops = active_set.newton(
-            objective, model, origin
-        )
+        self.newton, self.stopped, self._stops = active_set.newton(objective, model, origin)
         # Differences of losses below this have fewer than two digits.
         self._coarse = 100 * model.noise(origin, objective.rounding)
         decrement = model.decrement(origin)
@@ -94,12 +97,13 @@ class Search:
     def _visit(self, move: Array, fraction: Array = 1.0) -> Point:
         return visit(self.objective, self.model, self.origin, move, fraction * self._kinks)
 
-    def attempt(self, step: Array) -> Trial:
-        """Tries one step."""
-        xp, origin, predicted = self._xp, self.origin, self.model.gain(self.origin, step)
+    def attempt(self, step: Array, predicted: Array | None = None) -> Trial:
+        """Tries one step, whose gain is that of the model unless another is `predicted`."""
+        xp, origin = self._xp, self.origin
+        predicted = self.model.gain(origin, step) if predicted is None else predicted
         fraction = xp.minimum(1, divide(norm(step), norm(self.newton)))
         # What reaches a bound or a kink must do so exactly.
-        along = self._stopped & (step @ self.newton > 0)
+        along = self.stopped & (step @ self.newton > 0)
         move = xp.where(along, fraction * self._stops, self.model.directions @ step)
         point = self._visit(move, fraction)
         # Where losses are too coarse to compare, the trapezoid rule on the gradients tells.
@@ -141,7 +145,14 @@ class Search:
             shorter = xp.where(last.predicted > WILD * size, tame, shorter)
             # A convex model is first believed all the way, as in a line search.
             first = xp.where(model.convex, xp.inf, radius)
-            step = self._constrain(weighted, xp.where(last.passes == 0, first, shorter))
+            explosive, part = self._below_explosion(last)
+            step = when(
+                ~explosive,
+                lambda: self._constrain(
+                    weighted, xp.where(last.passes == 0, first, shorter)
+                ),
+                part * last.step,
+            )
             return self._correct(self.attempt(step), weighted).after(last)
 
         def is_wanting(trial: Trial) -> Array:
@@ -191,6 +202,23 @@ class Search:
             goes_on, try_next, first._replace(predicted=10 * size_of_loss(self.origin))
         )
 
+    def _below_explosion(self, trial: Trial) -> tuple[Array, Array]:
+        """Whether a convex loss has outgrown its model, and the part of the step to keep.
+
+        Along the step, the curvature is taken to grow as exp(k·t), as that of a generalised
+        self-concordant function may (Sun and Tran-Dinh, 2019). The trial's loss gives k.
+        """
+        xp, model, step = self._xp, self.model, trial.step
+        slope, curvature = -self._slopes @ step, (model.curvatures * step) @ step
+        excess = divide(slope + trial.point.loss - self.origin.loss, curvature)
+        # This nearly solves (exp(k) - 1 - k) / k² = excess.
+        k = xp.log(2 * xp.clip(excess, 1, 2.0 ** (2 * huge(excess))))
+        k = k + 2 * xp.log(xp.maximum(k, 1))
+        part = xp.minimum(xp.log1p(k * divide(slope, curvature)) / k, 0.5)
+        # An overflow only bounds k from below, so each further one counts for more.
+        part = part ** xp.where(excess == xp.inf, trial.passes, 1)
+        return model.convex & (excess > 1) & (part > 0), part
+
     def _damped(self, metric: Array, damping: Array, slopes: Array) -> Array:
         """(|H| + damping·metric)⁻¹·slopes, on the directions that the model keeps."""
         xp, sizes = self._xp, abs(self.model.curvatures)
@@ -222,7 +250,7 @@ class Search:
         part = self._xp.where(
             is_long(start), divide(radius, norm(weighted @ self.newton)), 1
         )
-        return when(is_long(start) & ~self._stopped.any(), shorten, part * self.newton)
+        return when(is_long(start) & ~self.stopped.any(), shorten, part * self.newton)
 
     def _correct(self, trial: Trial, weighted: Array) -> Trial:
         """Bends a disappointing step back to the floor of a curved valley.
@@ -291,7 +319,7 @@ class Search:
         promising = (
             (model.slopes(trial.point) @ trial.step < POOR * self._slopes @ trial.step)
             & self._measurable
-            & ~self._stopped.any()
+            & ~self.stopped.any()
             & (trial.gain > GOOD * trial.predicted)
         )
         carry = (trial, 0 * self._coarse + 2, promising & (trial.gain < xp.inf))

@@ -12,7 +12,7 @@ import numpy as np
 
 from adaspider_jax._trees import PyTree, count_entries, is_traced, outline_of_rows
 from adaspider_jax.data import conversion
-from adaspider_jax.data.blocks import Blocks, block_size_for
+from adaspider_jax.data.blocks import ENTRIES_OF_A_LOSS, Blocks, block_size_for
 from adaspider_jax.data.sampling import random_below
 from adaspider_jax.data.source import Batch, DataSource, replace_rows
 from adaspider_jax.data.sparse_rows import is_sparse_rows
@@ -21,8 +21,6 @@ from adaspider_jax.data.weights import Weights, as_weights
 
 # A shorter sum gains no more than it costs to hand it to a thread.
 _PARTIAL_SUM_ENTRIES = 2**17
-# The loss of a row, with an exponential in it, takes as long as reading so many numbers.
-_ENTRIES_OF_A_LOSS = 20
 _MOST_PARTIAL_SUMS = 16
 
 
@@ -64,7 +62,7 @@ class Arrays(Blocks, DataSource):
         """The number of separate sums. It sets the rounding, so no cores are counted."""
         if jax.default_backend() != "cpu":
             return 1
-        entries = count_entries(self.data) + _ENTRIES_OF_A_LOSS * self.size
+        entries = count_entries(self.data) + ENTRIES_OF_A_LOSS * self.size
         count = 2 ** int(math.log2(max(1, entries / _PARTIAL_SUM_ENTRIES)) / 2)
         return min(count, _MOST_PARTIAL_SUMS, self.count_blocks())
 

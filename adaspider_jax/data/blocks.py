@@ -14,6 +14,8 @@ from adaspider_jax._trees import PyTree, RunningSum, home_of, wide_dtype, widen
 from adaspider_jax.data.pieces import in_pieces
 from adaspider_jax.data.source import Batch, BlockMean, Summable
 
+# The loss of a row, with an exponential in it, takes as long as reading so many numbers.
+ENTRIES_OF_A_LOSS = 20
 _ENTRIES_PER_PARAMETER = 8
 # A block has between these multiples of the usual rows. With fewer, products of matrices
 # slow down. With more, XLA's scratch memory comes fresh from the system at every call.

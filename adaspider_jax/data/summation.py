@@ -13,7 +13,8 @@ import jax
 import numpy as np
 
 from adaspider_jax._chunks import ChunkSize
-from adaspider_jax._programs import Program
+from adaspider_jax._compat import quick_jit
+from adaspider_jax._programs import FEW_ROWS, Program
 from adaspider_jax._threads import with_these_settings
 from adaspider_jax._trees import PyTree, RunningSum
 from adaspider_jax.data.hosts import Hosts
@@ -23,17 +24,19 @@ from adaspider_jax.data.source import BlockMean, DataSource, Part, Summable
 _QUICK_BLOCK_SECONDS = 1e-2
 
 
-@Program
 def add_blocks(
     rows: Summable, block_mean: BlockMean, total: RunningSum, blocks: Any
 ) -> RunningSum:
-    """`rows.add_blocks`, compiled. `blocks` holds the first, the stop and the stride."""
+    """`rows.add_blocks`, for `blocks` that hold the first, the stop and the stride."""
     return rows.add_blocks(block_mean, total, *blocks)
 
 
-def as_argument(blocks: range) -> np.ndarray:
-    """`blocks` as `add_blocks` takes them."""
-    return np.array([blocks.start, blocks.stop, blocks.step], np.int32)
+def adder(size: int) -> Program:
+    """`add_blocks`, compiled as suits `size` rows."""
+    return _ADDERS[size < FEW_ROWS]
+
+
+_ADDERS = Program(add_blocks), Program(add_blocks, jit=quick_jit)
 
 
 class Summation:
@@ -48,7 +51,7 @@ class Summation:
 
     def __init__(self, source: DataSource, hosts: Hosts, sampled: bool = False) -> None:
         self._source, self._hosts, self._sampled = source, hosts, sampled
-        self._exits = contextlib.ExitStack()
+        self._add, self._exits = adder(source.size), contextlib.ExitStack()
 
     def __enter__(self) -> "Summation":
         self._parts = self._exits.enter_context(self._source.parts(self._sampled))
@@ -77,6 +80,11 @@ class Summation:
         shares = [self._source.resident.collect(total) for total in totals]
         return jax.tree.map(_join, *shares) if shares[1:] else shares[0]
 
+    def lower(self, block_mean: BlockMean, empty: RunningSum) -> jax.stages.Lowered:
+        """The program of `mean` for rows that are resident, not yet compiled."""
+        args = self._source.resident, block_mean, empty, _as_array(range(1))
+        return self._add.at(*args).lower(*args)
+
     def _add_part(
         self, part: Part, block_mean: BlockMean, totals: list[RunningSum], chunk: ChunkSize
     ) -> None:
@@ -85,7 +93,7 @@ class Summation:
 
         def add(done: int, amount: int, index: int) -> None:
             if own := blocks[edges[index] : edges[index + 1]][done : done + amount]:
-                total = add_blocks(part.rows, block_mean, totals[index], as_argument(own))
+                total = self._add(part.rows, block_mean, totals[index], _as_array(own))
                 # One call's results are ready together.
                 jax.tree.leaves(total)[0].block_until_ready()
                 totals[index] = total
@@ -112,6 +120,10 @@ class Summation:
         work()
         for helper in helpers:
             helper.result()
+
+
+def _as_array(blocks: range) -> np.ndarray:
+    return np.array([blocks.start, blocks.stop, blocks.step], np.int32)
 
 
 def _join(*shares: jax.Array) -> np.ndarray:

@@ -1,6 +1,8 @@
 """Counts the work of a run."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 
 
 class OutOfPassesError(Exception):
@@ -19,3 +21,13 @@ class Budget:
         if self.spent + examples > self.limit:
             raise OutOfPassesError
         self.spent += examples
+
+    @contextlib.contextmanager
+    def reserving(self, examples: int) -> Iterator[None]:
+        """Ends the work inside quietly, while there is still room for so many more."""
+        self.limit -= examples
+        try:
+            with contextlib.suppress(OutOfPassesError):
+                yield
+        finally:
+            self.limit += examples

@@ -11,8 +11,9 @@ from adaspider_jax._trees import host_norm, precision, to_host
 from adaspider_jax.curvature.objective import Point
 from adaspider_jax.curvature.report import Finding
 from adaspider_jax.data.table import ReadError
-from adaspider_jax.runtime import verdicts
+from adaspider_jax.runtime import verdicts, warm_start
 from adaspider_jax.runtime.budget import OutOfPassesError
+from adaspider_jax.runtime.compilation import compile_ahead
 from adaspider_jax.runtime.ongoing import Ongoing
 from adaspider_jax.runtime.precisions import Precisions
 from adaspider_jax.runtime.result import Record
@@ -75,8 +76,7 @@ class Driver:
         narrow = epochs_first and not (precisions.starts_wide or precisions.rounded)
         executor = precisions.narrow if narrow else precisions.wide
         wide, start = precisions.starts_wide, executor.project(precisions.layout.start)
-        if epochs_first:
-            precisions.stepper(wide).compile_ahead(start)
+        compile_ahead(precisions, self.rules)
         point = executor.evaluate(start)
         if not point.finite:  # It may only overflow in 32 bits.
             wide, point = True, precisions.exact(point)
@@ -111,10 +111,33 @@ class Driver:
                 return code
             if not trusted and rules.meets_tolerance(run):
                 self._confirm(state)
+            elif self._is_cold(run):
+                self._warm_start(state)
             elif rules.is_test_due(run, self._passes):
                 self._test(state)
             else:
                 self._run_epoch(state)
+
+    def _is_cold(self, run: Run) -> bool:
+        """Whether Newton's method is about to begin, and samples should go first."""
+        begins = run.checks == 1 and run.schedule.follow and not run.schedule.tested
+        least = self.precisions.first.problem.source.least_stride
+        return bool(
+            begins and not run.schedule.settled and self.rules.costs.sample_strides(least)
+        )
+
+    def _warm_start(self, state: Ongoing) -> None:
+        """Solves on samples, and checks their answer on all rows."""
+        executor, costs, start = self.precisions.wide, self.rules.costs, state.run.best.x
+        x, stride = start, costs.first_stride
+        with self.precisions.budget.reserving(self._size):
+            for answer in warm_start.answers(executor, costs, start):
+                x, stride = answer
+        point = state.run.best if x is start else executor.evaluate(x)
+        self._update(
+            state, self.rules.after_warm_start(state.run, point, stride, self._passes)
+        )
+        self._mark(state)
 
     def _run_epoch(self, state: Ongoing) -> None:
         """Steps up to the next check, and takes it."""

@@ -3,17 +3,15 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, cast
 
 import jax
 import numpy as np
-from jax.tree_util import Partial
 
-from adaspider_jax._chunks import ChunkSize, chunk_size_of
 from adaspider_jax._compat import enable_x64, x64_enabled
 from adaspider_jax._hardware import CPU, hardware
-from adaspider_jax._trees import PyTree, RunningSum, home_of, to_host, wide_dtype
+from adaspider_jax._trees import PyTree, home_of, to_host, wide_dtype
 from adaspider_jax.curvature import dense
 from adaspider_jax.curvature.model import huge
 from adaspider_jax.curvature.objective import Objective, Point, Rounding
@@ -25,7 +23,18 @@ from adaspider_jax.problem.loss import Evaluation, Loss
 from adaspider_jax.problem.traced_loss import TracedLoss
 from adaspider_jax.runtime import placement, programs
 from adaspider_jax.runtime.budget import Budget
+from adaspider_jax.runtime.passes import Job, Passes
 from adaspider_jax.solver.prepared import Prepared
+
+_EVALUATE = Job(Loss.evaluate, 1)
+# A second derivative may be NaN or infinite where the first is not, as that of |x|^1.5 at
+# zero is. A difference of gradients then takes over.
+_HVP, _HVPS = (
+    [Job(functools.partial(product, exact=exact), 2) for exact in (True, False)]
+    for product in (second_order.hvp, second_order.hvps)
+)
+_CONCAVITY = Job(second_order.concavity, 2)
+_OUTER_PRODUCTS = Job(second_order.outer_products, 1)
 
 
 def in_own_precision(method: Callable[..., Any]) -> Any:
@@ -48,7 +57,7 @@ class Executor(Objective):
         problem: The problem, with cache keys on its functions.
         outline: The shapes and types in which it takes the parameters.
         exact: Whether the run has no higher precision.
-        stride: It reads one block of rows in so many.
+        passes: Does the work on the rows.
     """
 
     def __init__(
@@ -57,7 +66,6 @@ class Executor(Objective):
         self.prepared, problem, outline = prepared, prepared.problem, prepared.outline
         self.outline, self.layout, self.rounding = outline, layout, rounding
         self.x64, self.size, self.exact = x64_enabled(), problem.size, True
-        self.stride, self._share = 1, 1.0
         self._mesh, self._budget = problem.source.mesh, budget
         self.hosts, self.regularized = Hosts(self._mesh), problem.prox is not None
         self.penalised = problem.loss.penalised
@@ -69,21 +77,21 @@ class Executor(Objective):
         self._sums = jax.tree.map(lambda x: x.update(dtype=wide_dtype(x)), outline)
         value, aux = cast(TracedLoss, problem.loss).outputs
         self._scalar = jax.ShapeDtypeStruct((), wide_dtype(outline))
-        self._evaluation = Evaluation(value, self._sums, aux), self._scalar
+        self._flat = self._scalar.update(shape=layout.start.shape)
+        self._square = self._scalar.update(shape=2 * layout.start.shape)
+        self._evaluation = Evaluation(value, self._sums, aux)
         # The answer's types. Parameters that are joined into one vector share theirs.
         given = iter(jax.tree.leaves(layout.given))
         self._types = jax.tree.map(lambda x: x.update(dtype=next(given).dtype), outline)
         self._home = home_of(problem.source.resident)
         self._last: tuple[Point, Evaluation] | None = None
-        self._empties: dict[Any, RunningSum] = {}
-        self._chunks: dict[Hashable, ChunkSize] = {}
         self._exits = contextlib.ExitStack()
 
     @in_own_precision
     def __enter__(self) -> "Executor":
         sampled = self.x64 and len(self.layout.start) <= dense.MAX_PARAMETERS
         sums = summation.Summation(self.problem.source, self.hosts, sampled)
-        self._summation = self._exits.enter_context(sums)
+        self.passes = Passes(self.problem, self._exits.enter_context(sums), self._budget)
         return self
 
     def __exit__(self, *_: Any) -> None:
@@ -92,7 +100,8 @@ class Executor(Objective):
     def sample(self, stride: int) -> "Executor":
         """The objective of one block of rows in every `stride`."""
         other = copy.copy(self)
-        other.stride, other.size = stride, self.size // stride
+        other.passes, other.size = self.passes.sample(stride), self.size // stride
+        other.sampling_noise = len(self.layout.start) / other.size
         return other
 
     @in_own_precision
@@ -113,7 +122,7 @@ class Executor(Objective):
     @in_own_precision
     def check(self, params: PyTree) -> Point:
         """The objective at `params`, which are as the programs take them."""
-        full, _ = self._mean(_EVALUATE, self._evaluation, 1, 1, params)
+        full, _ = self.passes.mean(_EVALUATE, self._evaluation, params)
         for leaf in jax.tree.leaves(full) if hardware() is not CPU else ():
             leaf.copy_to_host_async()  # One wait for them all.
         value, grad, aux = jax.tree.map(np.asarray, full)
@@ -158,7 +167,7 @@ class Executor(Objective):
         """The Hessian times `vector`, for two passes."""
         operands = self.params(x), self.place(vector)
         for product in _HVP:
-            image = to_host(self._mean(product, self._flat(), 2, 1, *operands)[0])
+            image = to_host(self.passes.mean(product, self._flat, *operands)[0])
             if _is_usable(image, product is _HVP[0]):
                 return image + self._bend(x, vector[None])[0]
         return np.zeros_like(vector)
@@ -170,7 +179,7 @@ class Executor(Objective):
         """`hvp` for the first `count` rows of `vectors`, at two passes for a row read."""
         operands = self.params(x), *self.place((vectors, np.int32(count)))
         for products in _HVPS:
-            images, share = self._matrix(products, 2, stride, *operands)
+            images, share = self._matrix(products, stride, *operands)
             if _is_usable(images, products is _HVPS[0]):
                 return images + self._bend(x, vectors), share
         return np.zeros_like(vectors), share
@@ -185,8 +194,7 @@ class Executor(Objective):
     def are_rows_convex(self, x: np.ndarray, vector: np.ndarray, least: Any) -> Any:
         """Whether each row's loss curves by at least `least` along `vector`."""
         operands = self.params(x), *self.place((vector, np.asarray(least)))
-        like = self._scalar, self._scalar
-        return np.asarray(self._mean(_CONCAVITY, like, 2, 1, *operands)[0]) <= 0
+        return np.asarray(self.passes.mean(_CONCAVITY, self._scalar, *operands)[0]) <= 0
 
     @in_own_precision
     def outer_products(
@@ -194,27 +202,34 @@ class Executor(Objective):
     ) -> tuple[np.ndarray, Any]:
         """The mean outer product of the rows' gradients, at one pass for a row read."""
         operands = self.params(x), *self.place((basis, shift))
-        products, share = self._matrix(_OUTER_PRODUCTS, 1, stride, *operands)
+        products, share = self._matrix(_OUTER_PRODUCTS, stride, *operands)
         return np.where(np.isfinite(products), products, 0), share
 
-    def chunk_size(self, job: Hashable) -> ChunkSize:
-        """How much of `job` to do in one call."""
-        if job not in self._chunks:
-            problem = self.problem
-            parts = (problem.loss, problem.prox, problem.source.resident)
-            key = (job, jax.tree.structure(parts), self.size, self.x64)
-            # One host may remember a run that another does not.
-            self._chunks[job] = chunk_size_of(key) if self._mesh is None else ChunkSize()
-        return self._chunks[job]
+    @property
+    def has_run(self) -> bool:
+        """Whether a pass has run on this problem, in this call or an earlier one."""
+        return bool(self.passes.chunk_size(_EVALUATE).rate)
 
     @in_own_precision
     def lower_gradient(self) -> jax.stages.Lowered:
         """The program of a full gradient, not yet compiled."""
-        params, rows = self.params(self.layout.start), self.problem.source.resident
-        block_mean = Partial(_EVALUATE, self.problem.loss, params)
-        empty = self._empty(_EVALUATE, self._evaluation)
-        args = rows, block_mean, empty, summation.as_argument(range(1))
-        return summation.add_blocks.at(*args).lower(*args)
+        return self.passes.lower(
+            _EVALUATE, self._evaluation, self.params(self.layout.start)
+        )
+
+    @in_own_precision
+    def lower_hessian(self) -> jax.stages.Lowered:
+        """That of `hvps`."""
+        x = self.layout.start
+        operands = self.params(x), *self.place((np.eye(len(x)), np.int32(0)))
+        return self.passes.lower(_HVPS[0], self._square, *operands)
+
+    @in_own_precision
+    def lower_scores(self) -> jax.stages.Lowered:
+        """That of `outer_products`."""
+        x = self.layout.start
+        operands = self.params(x), *self.place((np.eye(len(x)), x))
+        return self.passes.lower(_OUTER_PRODUCTS, self._square, *operands)
 
     def _bend(self, x: np.ndarray, vectors: np.ndarray) -> np.ndarray:
         """The regularizers' part in Hessian-vector products."""
@@ -226,67 +241,11 @@ class Executor(Objective):
     def _stored(self, x: np.ndarray) -> PyTree:
         return self.place(unflatten(x, self._types))
 
-    def _flat(self, *stacked: int) -> PyTree:
-        shape = (*stacked, len(self.layout.start))
-        return jax.ShapeDtypeStruct(shape, self._scalar.dtype), self._scalar
-
-    def _empty(self, function: Any, like: PyTree) -> RunningSum:
-        if function not in self._empties:
-            self._empties[function] = self.problem.source.resident.empty_sum(like)
-        return self._empties[function]
-
-    def _matrix(
-        self, function: Any, cost: int, stride: Any, *operands: Any
-    ) -> tuple[np.ndarray, Any]:
-        like = self._flat(len(self.layout.start))
-        mean, share = self._mean(function, like, cost, int(stride), *operands)
+    def _matrix(self, job: Job, stride: Any, *operands: Any) -> tuple[np.ndarray, Any]:
+        mean, share = self.passes.mean(job, self._square, *operands, stride=int(stride))
         return np.asarray(mean, float), np.float64(share)
-
-    def _mean(
-        self, function: Any, like: PyTree, cost: int, stride: int, *operands: Any
-    ) -> tuple[PyTree, float]:
-        """The mean over every `stride`-th block, and their share of the total weight.
-
-        Each row that is read has that `cost`.
-        """
-        block_mean, size = (
-            Partial(function, self.problem.loss, *operands),
-            self.problem.size,
-        )
-        job = block_mean, self._empty(function, like), self.chunk_size(function)
-        if stride * self.stride == 1:
-            self._budget.spend(cost * size)
-            return self._summation.mean(*job)[0], 1.0
-        total, weight = jax.tree.map(
-            np.asarray, self._summation.mean(*job, stride * self.stride)
-        )
-        if not weight and stride > 1:  # Those rows all have a weight of zero.
-            return self._mean(function, like, cost, 1, *operands)
-        self._budget.spend(round(cost * size * float(weight)))
-        if stride == 1:
-            self._share = float(weight)
-        mean = jax.tree.map(lambda x: x / weight, total)
-        return mean, 1.0 if stride == 1 else float(weight) / self._share
 
 
 def _is_usable(products: np.ndarray, exact: bool) -> bool:
     """A huge difference has not mended an overflow, but hidden it."""
     return bool(np.abs(products).max() < (np.inf if exact else 2.0 ** huge(products)))
-
-
-def _with_weight(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """`function` of a batch, and the batch's mean weight."""
-
-    def both(*operands: Any) -> tuple[PyTree, jax.Array]:
-        return function(*operands, **options), operands[-1].weight()
-
-    return both
-
-
-# A second derivative may be NaN or infinite where the first is not, as that of |x|^1.5 at
-# zero is. A difference of gradients then takes over.
-_HVP = [_with_weight(second_order.hvp, exact=exact) for exact in (True, False)]
-_HVPS = [_with_weight(second_order.hvps, exact=exact) for exact in (True, False)]
-_OUTER_PRODUCTS = _with_weight(second_order.outer_products)
-_CONCAVITY = _with_weight(second_order.concavity)
-_EVALUATE = _with_weight(Loss.evaluate)

@@ -70,9 +70,9 @@ class Precisions:
         self._steppers: dict[Executor, Stepper] = {}
         self._exits = contextlib.ExitStack()
         self._packs = optimizer is None and may_pack(layout.given)
-        self._widened = not (problem.narrowed or self._x64)
+        self._wide_first = not (problem.narrowed or self._x64)
 
-        first = self.wide if self._widened else self.narrow
+        first = self.wide if self._wide_first else self.narrow
         with enable_x64(first.x64):
             self.costs = first.prepared.costs
         entries = first.size * max(problem.source.row_entries, len(layout.start))
@@ -97,7 +97,7 @@ class Precisions:
         """The executor in the types that JAX gives the user's arrays."""
         problem = self._problem
         with enable_x64(self._x64):
-            if self._widened:
+            if self._wide_first:
                 as_arguments(problem.loss.args)
                 if any(x.dtype.itemsize > 4 for x in jax.tree.leaves(problem.source)) or (
                     not problem.source.converted
@@ -112,7 +112,7 @@ class Precisions:
     @functools.cached_property
     def wide(self) -> Executor:
         """The executor in float64, or `narrow` if the loss or the device allows no more."""
-        if (self._widened or not self.narrow.exact) and (wide := self._widen()):
+        if (self._wide_first or not self.narrow.exact) and (wide := self._widen()):
             return wide
         self.narrow.exact = True
         return self.narrow

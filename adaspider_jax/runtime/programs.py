@@ -6,14 +6,10 @@ from typing import Any
 import jax
 
 from adaspider_jax._compat import quick_jit
-from adaspider_jax._programs import Program
+from adaspider_jax._programs import FEW_ROWS, Program
 from adaspider_jax._trees import PyTree
 from adaspider_jax.problem import regularizers, second_order
 from adaspider_jax.solver import iterate
-
-# Below this many rows, compiling usually takes far longer than the run.
-_FEW_ROWS = 10_000
-
 
 start = Program(iterate.start, static=1)
 penalty_hvps = Program(second_order.penalty_hvps)
@@ -36,7 +32,7 @@ def regularize(
 
 def stepper(size: int) -> Any:
     """`take_steps`, compiled as suits a problem of `size` rows."""
-    return _compiled_steps(size < _FEW_ROWS)
+    return _compiled_steps(size < FEW_ROWS)
 
 
 @functools.cache

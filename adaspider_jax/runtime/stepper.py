@@ -1,6 +1,5 @@
 """Runs an optimizer from one check to the next, in calls short enough for Ctrl-C."""
 
-import concurrent.futures
 import contextlib
 import time
 from collections.abc import Iterator
@@ -12,7 +11,6 @@ import optax
 
 from adaspider_jax._chunks import MAX_COUNT
 from adaspider_jax._compat import enable_x64
-from adaspider_jax._threads import with_these_settings
 from adaspider_jax.curvature.objective import Point
 from adaspider_jax.problem.loss import Evaluation
 from adaspider_jax.runtime import programs
@@ -34,7 +32,7 @@ class Stepper:
         self._batch_size, self._seed = batch_size, seed
         with enable_x64(self.x64):
             self._optimizer = executor.prepared.keyed(optimizer, batch_size)
-        self._chunk = executor.chunk_size((self._optimizer, batch_size))
+        self._chunk = executor.passes.chunk_size((self._optimizer, batch_size))
         self._take_steps = programs.stepper(executor.size)
         self._exits = contextlib.ExitStack()
 
@@ -88,20 +86,19 @@ class Stepper:
             checked, allowance = False, allowance - examples
             yield iterate, examples
 
+    @property
+    def has_run(self) -> bool:
+        """Whether it has taken steps on this problem, in this call or an earlier one."""
+        return bool(self._chunk.rate)
+
     @in_own_precision
-    def compile_ahead(self, x: np.ndarray) -> None:
-        """Traces the steps while another thread compiles the full gradient."""
-        executor, source = self.executor, self.executor.problem.source
-        if self._chunk.rate or source.mesh is not None or source.resident is not source:
-            return  # They are compiled, or the shapes of the first calls are not known.
-        iterate, zeros = self.start(x), np.zeros_like(x)
-        full = executor.evaluation(Point(zeros, 0.0, 0.0, zeros, zeros))
-        with concurrent.futures.ThreadPoolExecutor(1, "adaspider-compile") as thread:
-            # The first call meets any error again.
-            thread.submit(with_these_settings(executor.lower_gradient().compile))
-            method = (self._optimizer, self._batch_size)
-            args = (*method, executor.problem, iterate, full, self._seed, True, 1, 1)
-            self._take_steps.at(*args).lower(*args)
+    def lower(self) -> jax.stages.Lowered:
+        """The program of its steps, not yet compiled."""
+        executor, x = self.executor, self.executor.layout.start
+        full = executor.evaluation(Point(x, 0.0, 0.0, x, x))
+        method = (self._optimizer, self._batch_size)
+        args = (*method, executor.problem, self.start(x), full, self._seed, True, 1, 1)
+        return self._take_steps.at(*args).lower(*args)
 
     @in_own_precision
     def _call(

@@ -132,6 +132,13 @@ class Rules:
             checked=point, schedule=schedule, fresh=fresh
         )
 
+    def after_warm_start(self, run: Run, point: Point, stride: int, passes: Array) -> Run:
+        """Takes in the answer of a sample, whose Hessian had that `stride`."""
+        run = run.note(point, passes)
+        if run.best is not point:
+            return run
+        return run._replace(checked=point, report=run.report.with_stride(stride))
+
     def is_test_due(self, run: Run, passes: Array) -> Array:
         """Whether a test comes next."""
         price = self.costs.price(run.report.memory.stride)
@@ -147,8 +154,9 @@ class Rules:
         """Runs the stopping test at `point`."""
         tolerance = None if self.policy.final else self.tolerance(run)
         memory = run.report.memory
+        patience = self.costs.patience(memory.stride)
         return termination.examine(
-            objective, point, run.first_loss, memory, tolerance, matrix
+            objective, point, run.first_loss, memory, tolerance, matrix, patience
         )
 
     def after_test(self, run: Run, reached: Point, report: Report, passes: Array) -> Run:
@@ -156,6 +164,10 @@ class Rules:
         xp, policy = namespace(reached.x), self.policy
         known = xp.logical_and(run.latest.exact, (reached.x == run.latest.x).all())
         run = select(policy.keeps(report) & ~known, run.note(reached, passes), run)
+        # Only the first step from a sample's answer makes do with that sample's Hessian.
+        report = report.with_stride(
+            xp.minimum(report.memory.stride, self.costs.first_stride)
+        )
         price = self.costs.price(report.memory.stride)
         schedule = run.schedule.after_test(report, reached, passes, price, policy)
         restarts = schedule.should_restart(report, reached, policy)
