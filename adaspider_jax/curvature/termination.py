@@ -106,7 +106,9 @@ class _Test:
         moved = trial.accepted & (trial.gain < xp.inf)
         steps = QuasiNewton.start(model, self.origin, trial)
         if self.complete:
-            steps = steps.run(self.objective, model, self.patience, self.is_spent)
+            # Away from convexity, only quick steps show that no trust region is needed.
+            patience = self.patience * model.convex
+            steps = steps.run(self.objective, model, patience, self.is_spent)
         end = steps.point
 
         # A sample that misleads, or that shows a doubt, gives way to more rows.

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,18 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adaspider_jax._trees import PyTree, count_entries, is_traced, outline_of_rows
+from adaspider_jax._trees import PyTree, is_traced, outline_of_rows
 from adaspider_jax.data import conversion
-from adaspider_jax.data.blocks import ENTRIES_OF_A_LOSS, Blocks, block_size_for
+from adaspider_jax.data.blocks import Blocks, block_size_for
 from adaspider_jax.data.sampling import random_below
 from adaspider_jax.data.source import Batch, DataSource, replace_rows
 from adaspider_jax.data.sparse_rows import is_sparse_rows
 from adaspider_jax.data.table import Table
 from adaspider_jax.data.weights import Weights, as_weights
-
-# A shorter sum gains no more than it costs to hand it to a thread.
-_PARTIAL_SUM_ENTRIES = 2**17
-_MOST_PARTIAL_SUMS = 16
 
 
 @jax.tree_util.register_dataclass
@@ -56,15 +51,6 @@ class Arrays(Blocks, DataSource):
     def for_parameters(self, count: int) -> "Arrays":
         """The same rows, in blocks that suit so many parameters."""
         return dataclasses.replace(self, longest=block_size_for(count, self.row_entries))
-
-    @property
-    def partial_sums(self) -> int:
-        """The number of separate sums. It sets the rounding, so no cores are counted."""
-        if jax.default_backend() != "cpu":
-            return 1
-        entries = count_entries(self.data) + ENTRIES_OF_A_LOSS * self.size
-        count = 2 ** int(math.log2(max(1, entries / _PARTIAL_SUM_ENTRIES)) / 2)
-        return min(count, _MOST_PARTIAL_SUMS, self.count_blocks())
 
     def tables(self) -> Iterator[tuple[range, Table]]:
         """All rows are one table."""

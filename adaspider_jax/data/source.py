@@ -92,11 +92,6 @@ class Summable(abc.ABC):
         """The mean, once every block has been added to `total`."""
         return total.total
 
-    @property
-    def partial_sums(self) -> int:
-        """How many separate sums the blocks are parted into, for as many threads."""
-        return 1
-
 
 class Part(NamedTuple):
     """Some rows, whose mean is their share of the mean over all rows.
@@ -129,6 +124,7 @@ class DataSource(abc.ABC):
         converted: Whether the rows have their types for good, whatever JAX's settings.
         masked: Whether passes see other rows in place of those of weight zero. They do
             unless the weights were traced, and so may have a derivative.
+        streamed: Whether each pass reads the rows anew, on a thread of its own.
         least_stride: A sample that is less thin than this costs as much as a whole pass.
     """
 
@@ -137,6 +133,7 @@ class DataSource(abc.ABC):
     mesh: jax.sharding.Mesh | None
     converted = True
     masked = True
+    streamed = False
     least_stride = 1
 
     @abc.abstractmethod

@@ -89,13 +89,12 @@ class Stream(DataSource):
     the shortest runs of rows that are worth a read.
     """
 
-    converted = False
+    converted, streamed = False, True
 
     def __init__(self, table: Table) -> None:
         require_some_weight(table.largest)
         self._table, self.size, self.weighted = table, table.size, table.weighted
         self._stand_in = table.rows(table.heaviest, table.heaviest + 1)
-        self._checked: set[int] = set()
         self.mesh, self._longest = None, blocks.block_size()
         self.least_stride = max(
             _LEAST_STRIDE, -(-self.size * table.row_bytes // _KEPT_BYTES)
@@ -105,6 +104,7 @@ class Stream(DataSource):
         unit = table.grain if table.grain > 1 else min(length, blocks.block_size())
         self._part_length = min(self.size, max(1, length // unit) * unit)
         self.part_count = -(-self.size // self._part_length)
+        self._checked = np.zeros(self.part_count, bool)
 
         room = np.clip(_BUFFER_ROWS * table.row_bytes, BUFFER_BYTES, 8 * BUFFER_BYTES)
         self._capacity = max(1, int(room) // table.row_bytes)
@@ -149,30 +149,37 @@ class Stream(DataSource):
     def parts(self, sampled: bool) -> Iterator[Parts]:
         """Each part is read while the device works on the one before.
 
-        Sampled passes keep one row in every `least_stride`, from the first pass if they
-        are expected.
+        Thin passes read rows that are kept, by the first pass if some are `sampled`.
         """
-        count, every = self.part_count, self.least_stride
-        kept: dict[int, Any] = {}
+        count, every, length = self.part_count, self.least_stride, self._part_length
+        filled = -(-self.size // every)
+        kept = functools.cache(lambda: self._blank(filled + -filled % length))
+        missing = np.ones(count, bool)
 
         def read(index: int, keep: bool = sampled) -> Part:
-            start, filled, rows = self._read_part(index)
-            if keep and index not in kept:
-                some = slice(-start % every, filled, every)
-                kept[index] = jax.tree.map(lambda x: x[some].copy(), rows)
-            return self._as_part(rows, filled)
+            start, stop, rows = self._read_part(index)
+            if keep and missing[index]:
+                for room, column in zip(*map(jax.tree.leaves, (kept(), rows)), strict=True):
+                    some = column[-start % every : stop - start : every]
+                    room[-(-start // every) :][: len(some)] = some
+                missing[index] = False
+            return self._as_part(rows, stop - start)
 
         @functools.cache
         def sample() -> list[Part]:
-            for index in set(range(count)) - set(kept):
+            for index in np.flatnonzero(missing).tolist():
                 read(index, keep=True)
-            pieces = [kept[index] for index in range(count)]
-            kept.update(dict.fromkeys(range(count)))
-            return list(self._regroup(pieces))
+            return [
+                self._as_part(
+                    jax.tree.map(operator.itemgetter(slice(i, i + length)), kept()),
+                    min(length, filled - i),
+                )
+                for i in range(0, filled, length)
+            ]
 
         def parts(stride: int) -> Iterator[Part]:
             if stride >= every:
-                return _thinned(sample(), stride // every)
+                return _thinned(sample(), round(stride / every))
             return _thinned((reader.get(i, (i + 1) % count) for i in range(count)), stride)
 
         with ReadAhead(read) as reader:
@@ -240,40 +247,33 @@ class Stream(DataSource):
         raise TypeError(_NOT_COMPILED)
 
     def _read_part(self, index: int) -> tuple[int, int, Any]:
-        """A part's first row, how many it has, and those rows with their factors.
+        """A part's start and stop, and its rows with their factors.
 
         The first time, they are checked.
         """
         start, length = index * self._part_length, self._part_length
-        stop, check = min(start + length, self.size), index not in self._checked
+        stop, check = min(start + length, self.size), not self._checked[index]
         rows, weights = self._table.padded(
             start, stop, length, self._stand_in, check=check, view=True
         )
-        self._checked.add(index)
+        self._checked[index] = True
         factors = weights / self._table.largest * (length / self._running_weight[-1])
-        return start, stop - start, (rows, factors)
+        return start, stop, (rows, factors)
 
     def _as_part(self, rows: Any, filled: int) -> Part:
         data, factors = rows
         padded = jax.device_put(Padded(self._table.typed(data), factors, self._longest))
         return Part(padded, range(padded.count_blocks(filled)))
 
-    def _regroup(self, pieces: list[Any]) -> Iterator[Part]:
-        """Parts of the usual shape, from `pieces` of rows with their factors."""
-        length, filled = self._part_length, sum(len(factors) for _, factors in pieces)
+    def _blank(self, length: int) -> Any:
+        """Room for so many rows and their factors, which so far count for nothing."""
 
-        def join(filler: np.ndarray, *columns: np.ndarray) -> np.ndarray:
-            whole = aligned_empty(
-                (filled + -filled % length, *filler.shape[1:]), filler.dtype
-            )
-            np.concatenate(columns, out=whole[:filled])
-            whole[filled:] = filler
-            return whole
+        def room(filler: np.ndarray) -> np.ndarray:
+            rows = aligned_empty((length, *filler.shape[1:]), filler.dtype)
+            rows[:] = filler
+            return rows
 
-        joined = jax.tree.map(join, (self._stand_in, np.zeros(1)), *pieces)
-        for start in range(0, filled, length):
-            rows = jax.tree.map(operator.itemgetter(slice(start, start + length)), joined)
-            yield self._as_part(rows, min(length, filled - start))
+        return jax.tree.map(room, (self._stand_in, np.zeros(1)))
 
     def _buffer_length(self, batch_size: int) -> int:
         return min(self.size, max(self._capacity, batch_size))

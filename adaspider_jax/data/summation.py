@@ -16,12 +16,16 @@ from adaspider_jax._chunks import ChunkSize
 from adaspider_jax._compat import quick_jit
 from adaspider_jax._programs import FEW_ROWS, Program
 from adaspider_jax._threads import with_these_settings
-from adaspider_jax._trees import PyTree, RunningSum
+from adaspider_jax._trees import PyTree, RunningSum, count_entries
+from adaspider_jax.data.blocks import ENTRIES_OF_A_LOSS
 from adaspider_jax.data.hosts import Hosts
 from adaspider_jax.data.source import BlockMean, DataSource, Part, Summable
 
 # XLA shares out a slower block by itself, and several at once might fill the memory.
 _QUICK_BLOCK_SECONDS = 1e-2
+# A shorter sum gains no more than it costs to hand it to a thread.
+_PARTIAL_SUM_ENTRIES = 2**17
+_MOST_PARTIAL_SUMS = 16
 
 
 def add_blocks(
@@ -37,6 +41,18 @@ def adder(size: int) -> Program:
 
 
 _ADDERS = Program(add_blocks), Program(add_blocks, jit=quick_jit)
+
+
+def count_partial_sums(source: DataSource) -> int:
+    """The number of separate sums. It sets the rounding, so no cores are counted."""
+    if source.mesh is not None or source.streamed or jax.default_backend() != "cpu":
+        return 1
+    count = 2 ** int(math.log2(max(1, _entries(source) / _PARTIAL_SUM_ENTRIES)) / 2)
+    return min(count, _MOST_PARTIAL_SUMS)
+
+
+def _entries(source: DataSource) -> float:
+    return source.size * (source.row_entries + ENTRIES_OF_A_LOSS)
 
 
 class Summation:
@@ -55,7 +71,8 @@ class Summation:
 
     def __enter__(self) -> "Summation":
         self._parts = self._exits.enter_context(self._source.parts(self._sampled))
-        self._count = self._source.resident.partial_sums
+        self._count = count_partial_sums(self._source)
+        self._entries = _entries(self._source)
         self._threads = min(self._count, os.cpu_count() or 1)
         self._pool = self._exits.enter_context(
             concurrent.futures.ThreadPoolExecutor(self._threads, "adaspider-sum")
@@ -74,7 +91,10 @@ class Summation:
         self, block_mean: BlockMean, empty: RunningSum, chunk: ChunkSize, stride: int = 1
     ) -> PyTree:
         """The mean of `block_mean`, or the share in it of one block in every `stride`."""
-        totals = [empty] * min(self._count, max(2, self._count // math.isqrt(stride)))
+        count = min(self._count, max(2, self._count // math.isqrt(stride)))
+        if count > 1:  # Each sum must be worth the numbers that it holds.
+            count = min(count, max(1, int(self._entries // count_entries(empty))))
+        totals = [empty] * count
         for part in self._parts(stride):
             self._add_part(part, block_mean, totals, chunk)
         shares = [self._source.resident.collect(total) for total in totals]

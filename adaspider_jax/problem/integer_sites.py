@@ -81,7 +81,10 @@ class Site:
         index = jnp.asarray(operands[self.operand])
         wrong = (index < self.lowest) | (index > self.highest)
         if self.kind is Kind.NEGATIVE:
-            return [jnp.where(mend & wrong, 0, *run(operands))], index
+            # One that counts back to the start, or beyond, reads the first entry already.
+            (place,) = run(operands)
+            other = ((place <= 0) & (place - index > 1)).astype(place.dtype)
+            return [jnp.where(mend & wrong, other, place)], index
         if self.column is not None:
             wrong &= jnp.arange(index.shape[-1]) == self.column
         operands[self.operand] = jnp.where(mend & wrong, 0, index)

@@ -53,6 +53,11 @@ def require_sound_integers(loss: Loss, params: PyTree, source: DataSource) -> No
                     hosts.attempt(functools.partial(_refuse, site, test, inputs, source))
 
 
+def has_sites(loss: Loss, params: PyTree, source: DataSource) -> bool:
+    """Whether `loss` indexes or computes with integers of the data or its arguments."""
+    return bool(_inspect(loss, params, source)[0].sites)
+
+
 def is_misread(loss: Loss, params: PyTree, source: DataSource) -> jax.Array:
     """Under a trace, whether a misread integer changes some row's loss near `params`."""
     inspector, _ = _inspect(loss, params, source)

@@ -15,7 +15,7 @@ _THREADS = 2
 def compile_ahead(precisions: Precisions, rules: Rules) -> None:
     """Compiles those that the run begins with, unless an earlier call has."""
     source = precisions.first.problem.source
-    if source.mesh is not None or source.resident is not source:
+    if source.mesh is not None or source.streamed:
         return  # The shapes of the first calls are not known.
     owner: Executor | Stepper
     if rules.epochs_first:

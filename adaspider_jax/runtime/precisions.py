@@ -26,6 +26,7 @@ from adaspider_jax.data.hosts import Hosts
 from adaspider_jax.optimizers.autospider.method import autospider
 from adaspider_jax.problem import parameters
 from adaspider_jax.problem.finite_sum import FiniteSum, as_source
+from adaspider_jax.problem.integers import has_sites
 from adaspider_jax.problem.layout import Layout
 from adaspider_jax.runtime.budget import Budget
 from adaspider_jax.runtime.executor import Executor
@@ -34,6 +35,9 @@ from adaspider_jax.solver.prepared import Prepared, may_pack
 
 # Up to so many rows times parameters, a second set of programs costs more than float64.
 _SMALL = 2**20
+# Data of these types is the same whether 64 bits are on or off.
+_KEPT_TYPES = set(map(np.dtype, [bool, np.int8, np.uint8, np.int32, np.float32]))
+_FLOAT32_EPS = 2.0**-23
 
 
 def suits_float64(layout: Layout, optimizer: Any) -> bool:
@@ -48,7 +52,7 @@ class Precisions:
 
     Attributes:
         starts_wide: Whether to use float64 throughout, being needed anyway and no dearer.
-        first: The executor that was made first, or `narrow` if the run begins with it.
+        first: `narrow`, unless the run has no use for it.
         batch_size: The rows in a mini-batch.
         costs: What a test costs.
     """
@@ -74,13 +78,15 @@ class Precisions:
 
         first = self.wide if self._wide_first else self.narrow
         with enable_x64(first.x64):
-            self.costs = first.prepared.costs
+            self.costs, own = first.prepared.costs, first.problem
+            integers = has_sites(own.loss, first.outline, own.source)
         entries = first.size * max(problem.source.row_entries, len(layout.start))
         if optimizer is None:
             self.starts_wide = entries <= _SMALL or self.costs.newton_first
         else:
             self.starts_wide = entries <= _SMALL and self.rounded
-        self.first = first if self.starts_wide else self.narrow
+        # Integers are checked in the types that they have in the user's own code.
+        self.first = first if self.starts_wide and not integers else self.narrow
         with enable_x64(self.first.x64):
             self.batch_size = self.first.prepared.batch_size(batch_size, optimizer)
         self._optimizer, self._seed = optimizer, seed
@@ -99,9 +105,8 @@ class Precisions:
         with enable_x64(self._x64):
             if self._wide_first:
                 as_arguments(problem.loss.args)
-                if any(x.dtype.itemsize > 4 for x in jax.tree.leaves(problem.source)) or (
-                    not problem.source.converted
-                ):
+                types = {x.dtype for x in jax.tree.leaves(problem.source)}
+                if not (problem.source.converted and types <= _KEPT_TYPES):
                     problem = self._converted_again()
             start = parameters.convert(self.layout.given)
             outline = jax.tree.map(lambda x: _outline(x, jax.typeof(x).dtype), start)
@@ -189,9 +194,14 @@ class Precisions:
         return Prepared.of(problem, outline, fixed, self._packs, in_float64)
 
     def _executor(self, prepared: Prepared) -> Executor:
-        data = prepared.data_precision
-        if data > FLOAT64_EPS and self._rounded_data:
-            data = FLOAT64_EPS
+        data = prepared.data_precision()
+        # Beside anything coarser than float64, the data is as fine as its values are.
+        if (
+            not self._x64
+            and max(prepared.arithmetic, self.layout.spacing.max()) > FLOAT64_EPS
+        ):
+            coarse = prepared.data_precision(_FLOAT32_EPS)
+            data = FLOAT64_EPS if self._rounded_data else coarse
         rounding = Rounding(prepared.arithmetic, self.layout.spacing, data)
         executor = Executor(prepared, self.layout, rounding, self.budget)
         return self._exits.enter_context(executor)

@@ -64,12 +64,11 @@ class Prepared:
         """The precision in which the loss is computed."""
         return max(precision(self.outline), _coarsest_result(self.trace))
 
-    @property
-    def data_precision(self) -> float:
-        """The precision in which the data is held."""
+    def data_precision(self, finest: float = FLOAT64_EPS) -> float:
+        """The precision in which the data is held, with that of floats at most `finest`."""
         columns = jax.tree.leaves(self.problem.source.outline().data)
         floats = [x for x in columns if jnp.issubdtype(x.dtype, jnp.floating)]
-        return precision(floats) if floats else FLOAT64_EPS
+        return max(precision(floats), finest) if floats else FLOAT64_EPS
 
     @property
     def costs(self) -> Costs:

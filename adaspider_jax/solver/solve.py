@@ -98,7 +98,7 @@ def solve(
         rtol is None and atol is None,
         prepared.costs,
         prepared.arithmetic,
-        prepared.data_precision,
+        prepared.data_precision(),
     )
     limits = [0.0 if x is None else x for x in (rtol, atol)]
     limits.append(DEFAULT_MAX_PASSES if max_passes is None else max_passes)

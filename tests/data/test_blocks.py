@@ -17,7 +17,7 @@ def shrink(monkeypatch, **sizes):
 @pytest.mark.parametrize("size", [1, 4, 5, 9, 11, 12, 27, 29])
 @pytest.mark.parametrize("weighted", [False, True])
 def test_every_row_has_its_exact_share(size, weighted, monkeypatch):
-    shrink(monkeypatch, block_rows=4, block_entries=0)
+    shrink(monkeypatch, block_rows=4, block_entries=(0, 2**15))
     weights = 1.0 + np.arange(size) % 3 * weighted
     problem = asj.FiniteSum(jnp.dot, np.eye(size), weights=weights if weighted else None)
     np.testing.assert_allclose(problem.grad(np.ones(size)), weights / weights.sum(), 1e-6)

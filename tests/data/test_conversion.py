@@ -143,8 +143,6 @@ BAD_DATA = {
     "masked": (np.ma.masked_less(Y, 0), "masked entries.*Drop"),
     "overflow": (changed(X, (5, 0), 1e300, float), r"1e\+300 in row 5.*Rescale.*x64"),
     "large id": (changed(Y, 6, 2**40, int), f"{2**40} in row 6.*Renumber"),
-    "unsigned id": (changed(Y > 0, 6, 2**31, np.uint32), f"{2**31} in row 6"),
-    "JAX unsigned id": (jnp.asarray(np.uint32([0, 1, 2**31])), f"{2**31} in row 2"),
     "id among floats": (frame().assign(id=2**24 + 1), f"column 'id', holds {2**24 + 1}"),
     "id among integers": (pd.DataFrame({"a": [-1], "id": np.uint32([2**31])}), "'id'"),
     "text": ((X, np.where(Y > 0, "yes", "no")), r"data\[1\] holds text.*get_dummies"),
@@ -171,6 +169,19 @@ def test_bad_data_is_refused_before_anything_is_compiled(data, message):
     with compilations() as compiled, pytest.raises((TypeError, ValueError), match=message):
         asj.minimize(logistic, START, data)
     assert not compiled
+
+
+@pytest.mark.parametrize("hold", [np.asarray, jnp.asarray])
+def test_an_unsigned_id_that_would_turn_negative_is_refused(hold):
+    with pytest.raises(ValueError, match=f"{2**31} in row 2"):
+        asj.minimize(lambda w, i: w[i] ** 2, START, hold(np.uint32([0, 1, 2**31])))
+
+
+def test_a_small_fit_takes_milliseconds_as_integers():
+    times = 1_700_000_000_000 + 1000 * np.arange(50)
+    result = asj.minimize(lambda mean, time: (mean - time) ** 2, 0.0, times)
+    assert result.converged
+    assert result.params == pytest.approx(times.mean(), abs=1)
 
 
 @pytest.mark.parametrize("hold", [np.asarray, np.asfortranarray, pd.DataFrame])

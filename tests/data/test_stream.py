@@ -1,5 +1,6 @@
 """Data outside memory. Parts and buffers are shrunk, so that small files have many."""
 
+import collections
 import functools
 import os
 import shutil
@@ -30,9 +31,10 @@ OPTIMIZERS = pytest.mark.parametrize(
 
 @pytest.fixture(autouse=True)
 def small_reads(monkeypatch):
-    """1,024 rows in a part, and 800 in a buffer."""
+    """1,024 rows in a part, 800 in a buffer, and 2,000 kept for samples."""
     monkeypatch.setattr(stream, "READ_BYTES", 1024 * 24)
     monkeypatch.setattr(stream, "BUFFER_BYTES", 100 * 24)
+    monkeypatch.setattr(stream, "_KEPT_BYTES", 2000 * 24)
 
 
 class Sliced:
@@ -165,15 +167,34 @@ def test_memory_stays_flat_as_n_grows_tenfold(tmp_path):
         y, weights = np.tile(Y, copies), np.tile(WEIGHTS, copies)
         rows = stream.Stream(Table((x, y), weights))
         tracemalloc.start()
-        for index in range(rows.part_count):
-            rows.part(index)
-            rows.buffer([0, 0], 0, 100) if index < 2 else None
+        with rows.parts(sampled=True) as parts:
+            for stride in (1, rows.least_stride):
+                collections.deque(parts(stride), maxlen=0)
+        rows.buffer([0, 0], 0, 100)
         size = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return size
 
     small = peak(10)
     assert peak(100) < 1.5 * small
+
+
+@pytest.mark.parametrize("stride", [2, 4, 9])
+@pytest.mark.parametrize("expected", [False, True])
+def test_a_thin_pass_gives_each_of_its_rows_the_share_of_a_whole_pass(stride, expected):
+    x = Sliced(np.arange(N, dtype=np.float32)[:, None].repeat(6, axis=1))
+    rows = stream.Stream(Table(x, 1.0 + WEIGHTS))
+    shares = (1.0 + WEIGHTS) / (1.0 + WEIGHTS).sum()
+    with rows.parts(sampled=expected) as parts:
+        first = list(parts(stride))
+        x.fault = broken_disk if stride >= rows.least_stride else None
+        assert [part.blocks for part in parts(stride)] == [part.blocks for part in first]
+    read = jax.device_get([part.rows for part in first if part.blocks])
+    numbers = np.concatenate([part.data[:, 0] for part in read]).astype(int)
+    factors = np.concatenate([part.factors / part.size for part in read])
+    numbers, factors = numbers[factors > 0], factors[factors > 0]
+    assert N / stride / 2 < len(set(numbers)) == len(numbers) < 2 * N / stride
+    np.testing.assert_allclose(factors, shares[numbers], rtol=1e-6)
 
 
 def broken_disk(rows):
@@ -190,12 +211,12 @@ def test_a_read_error_ends_the_run_and_keeps_the_best_point(fault, cause, tmp_pa
         x.fault = fault if record.passes > 3 else None
 
     with pytest.warns(asj.ConvergenceWarning, match=rf"data\[0\].*{cause}"):
-        result = fit((x, Y), callback=break_later, checkpoint_dir=tmp_path)
+        result = fit((x, Y), rtol=None, callback=break_later, checkpoint_dir=tmp_path)
     assert result.status is asj.Status.STOPPED
     assert result.loss == np.nanmin(result.history.loss) < result.history.loss[0]
     x.fault = None
-    mended = fit((x, Y), checkpoint_dir=tmp_path)
-    np.testing.assert_array_equal(mended.params, fit((x, Y)).params)
+    mended = fit((x, Y), rtol=None, checkpoint_dir=tmp_path)
+    np.testing.assert_array_equal(mended.params, fit((x, Y), rtol=None).params)
 
 
 def test_a_read_error_in_the_first_pass_is_raised_with_its_cause():

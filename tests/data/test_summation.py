@@ -10,7 +10,7 @@ import pytest
 import adaspider_jax as asj
 from adaspider_jax import _chunks
 from adaspider_jax._compat import enable_x64
-from adaspider_jax.data import arrays, summation
+from adaspider_jax.data import summation
 from adaspider_jax.data.arrays import Arrays
 from tests.compilations import compilations
 from tests.problems import classification, squares
@@ -21,7 +21,7 @@ X, Y = classification(6500, dtype=float)  # Six blocks and a ragged one.
 
 @pytest.fixture
 def four_sums(monkeypatch):
-    monkeypatch.setattr(arrays, "_PARTIAL_SUM_BYTES", 2**15)
+    monkeypatch.setattr(summation, "_PARTIAL_SUM_ENTRIES", 2**13)
     monkeypatch.setattr(summation, "_QUICK_BLOCK_SECONDS", 1e3)
     monkeypatch.setattr(os, "cpu_count", lambda: 3)
 
@@ -36,11 +36,11 @@ def fit(**options):
 
 @pytest.mark.parametrize(
     ("shape", "expected"),
-    [((10**5, 100), 1), ((10**6, 100), 8), ((10**9, 100), 16), ((2000, 10**6), 2)],
+    [((10**4, 10), 1), ((10**5, 100), 8), ((10**9, 100), 16)],
 )
 def test_the_size_of_the_data_sets_the_number_of_sums(shape, expected):
     rows = Arrays(jax.ShapeDtypeStruct(shape, np.float32), None)
-    assert rows.partial_sums == expected
+    assert summation.count_partial_sums(rows) == expected
 
 
 @pytest.mark.parametrize("weights", [None, np.arange(6500) % 3], ids=["plain", "weighted"])
@@ -72,7 +72,7 @@ def test_other_threads_keep_64_bits(four_sums):
 
 def test_an_error_on_another_thread_reaches_the_caller(four_sums, monkeypatch):
     fit()
-    real, failed = summation.add_blocks, threading.Event()
+    real, failed = summation.adder(len(X)), threading.Event()
 
     def fail_elsewhere(*args):
         if threading.current_thread().name.startswith("adaspider"):
@@ -81,7 +81,7 @@ def test_an_error_on_another_thread_reaches_the_caller(four_sums, monkeypatch):
         failed.wait(10)
         return real(*args)
 
-    monkeypatch.setattr(summation, "add_blocks", fail_elsewhere)
+    monkeypatch.setattr(summation, "adder", lambda _: fail_elsewhere)
     with pytest.raises(MemoryError):
         fit()
     assert not any(thread.name.startswith("adaspider") for thread in threading.enumerate())

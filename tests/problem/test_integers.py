@@ -76,7 +76,10 @@ LOOKUPS = {
 }
 
 
-@pytest.mark.parametrize(("bad", "fault"), [(3, "out of range"), (-1, "negative")])
+@pytest.mark.parametrize(
+    ("bad", "fault"),
+    [(3, "out of range"), (-1, "negative"), (-3, "negative"), (-999, "negative")],
+)
 @pytest.mark.parametrize("name", LOOKUPS)
 def test_a_bad_id_is_refused_with_its_column_and_row(name, bad, fault):
     def loss(table, example):

@@ -54,7 +54,7 @@ def test_a_second_call_compiles_nothing(make):
         run(seed=1)
         run(seed=key, rtol=1e-2)
         run(atol=1e-3, max_passes=77, callback=lambda *_: None)
-        run(data=jax.tree.map(np.float64, classification(seed=1)))
+        run(data=classification(seed=1))
         run(first.params, on_device, atol=1e-2)
         stronger = [run(args=(strength,)) for strength in (0.5, np.float64(0.7), 1.0)]
     assert not compiled

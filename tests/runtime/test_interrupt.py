@@ -30,8 +30,8 @@ def _ctrl_c_raises():
 
 def press_ctrl_c(monkeypatch, program, when):
     """Sends SIGINT as a call of `program` returns, and lists the calls that follow."""
-    stepping, later = program == "take_steps", []
-    real = programs.stepper(3000) if stepping else summation.add_blocks
+    maker = (programs, "stepper") if program == "take_steps" else (summation, "adder")
+    real, later = getattr(*maker)(3000), []
 
     def call(*args):
         output = jax.block_until_ready(real(*args))
@@ -41,10 +41,7 @@ def press_ctrl_c(monkeypatch, program, when):
         return output
 
     call.at = real.at
-    if stepping:
-        monkeypatch.setattr(programs, "stepper", lambda _: call)
-    else:
-        monkeypatch.setattr(summation, program, call)
+    monkeypatch.setattr(*maker, lambda _: call)
     monkeypatch.setattr(_chunks, "CALL_SECONDS", 0)  # One block or step in each call.
     return later
 

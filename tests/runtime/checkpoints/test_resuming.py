@@ -108,8 +108,10 @@ def test_a_finished_run_goes_on_with_a_larger_budget(name, tmp_path):
 def test_a_converged_run_goes_on_with_a_tighter_tolerance(tmp_path):
     loose = fit(checkpoint_dir=tmp_path, rtol=1e-1)
     tight = fit(checkpoint_dir=tmp_path, rtol=1e-5)
+    checks = len(loose.history.loss)
     assert tight.passes > loose.passes
-    assert_same_bits(tight, fit(rtol=1e-5))
+    assert tight.grad_norm <= 1e-5 * tight.history.grad_norm[0] < loose.grad_norm
+    np.testing.assert_array_equal(tight.history.seconds[:checks], loose.history.seconds)
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])

@@ -63,18 +63,18 @@ def test_it_reaches_the_optimum_and_moves_no_rows(name, monkeypatch):
     single = fit()
     steps = functools.partial(record, "take_steps", programs.stepper(len(X)))
     monkeypatch.setattr(programs, "stepper", lambda _: steps)
-    for module, job in ((summation, "add_blocks"), (sharded, "_mean_over_devices")):
-        monkeypatch.setattr(
-            module, job, functools.partial(record, job, getattr(module, job))
-        )
+    add = functools.partial(record, "add_blocks", summation.adder(len(X)))
+    monkeypatch.setattr(summation, "adder", lambda _: add)
+    mean = functools.partial(record, "_mean_over_devices", sharded._mean_over_devices)
+    monkeypatch.setattr(sharded, "_mean_over_devices", mean)
     result = fit(mesh=explicit(), optimizer=optimizer)
     assert result.converged
     np.testing.assert_allclose(result.params, single.params, atol=1e-4)
     assert isinstance(result.params, np.ndarray)
 
-    # A gradient is 5 numbers, and 6 with the loss.
+    # A gradient is 5 numbers, and 7 with the loss and the weight.
     assert collectives(calls["add_blocks"]()) == []
-    assert sum(size for _, size in collectives(calls["_mean_over_devices"]())) == 6
+    assert sum(size for _, size in collectives(calls["_mean_over_devices"]())) == 7
     in_a_step = sorted(collectives(calls["take_steps"]()))
     if name == "adaspider":
         assert in_a_step == [("all-reduce", 5)] * 2
