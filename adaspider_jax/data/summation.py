@@ -24,7 +24,7 @@ from adaspider_jax.data.source import BlockMean, DataSource, Part, Summable
 # XLA shares out a slower block by itself, and several at once might fill the memory.
 _QUICK_BLOCK_SECONDS = 1e-2
 # A shorter sum gains no more than it costs to hand it to a thread.
-_PARTIAL_SUM_ENTRIES = 2**17
+_PARTIAL_SUM_ENTRIES = 2**19
 _MOST_PARTIAL_SUMS = 16
 
 

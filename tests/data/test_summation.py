@@ -36,7 +36,7 @@ def fit(**options):
 
 @pytest.mark.parametrize(
     ("shape", "expected"),
-    [((10**4, 10), 1), ((10**5, 100), 8), ((10**9, 100), 16)],
+    [((10**4, 10), 1), ((10**5, 100), 4), ((10**9, 100), 16)],
 )
 def test_the_size_of_the_data_sets_the_number_of_sums(shape, expected):
     rows = Arrays(jax.ShapeDtypeStruct(shape, np.float32), None)
