@@ -142,7 +142,8 @@ class Rules:
     def is_test_due(self, run: Run, passes: Array) -> Array:
         """Whether a test comes next."""
         price = self.costs.price(run.report.memory.stride)
-        return run.schedule.is_due(passes, self.max_passes, price, self.policy)
+        wide = not self.costs.forms_matrix
+        return run.schedule.is_due(passes, self.max_passes, price, self.policy, wide)
 
     def point_to_test(self, run: Run) -> Point:
         """Where the next test measures the curvature."""

@@ -67,7 +67,7 @@ class Schedule(NamedTuple):
         idle: Checks since either last reached a new low.
         still: Those of them, in a row, at which the parameters had not moved.
         rate: What the last few epochs have gained for each pass.
-        settled: Whether the last move gained next to nothing.
+        settled: How many of the last moves, in a row, gained next to nothing.
         follow: Whether another test comes before any epoch.
         tested: The passes at the last test.
         wait: The passes from then to the next.
@@ -97,7 +97,7 @@ class Schedule(NamedTuple):
         # is nothing beside its slope.
         leverage, size = abs(point.mapping * point.x).sum(), abs(point.loss)
         lopsided = xp.minimum(leverage, size) <= GAP**0.5 * xp.maximum(leverage, size)
-        settled = (lopsided & (leverage > 0)) | ~point.mapping.any()
+        settled = zero + _PATIENCE * ((lopsided & (leverage > 0)) | ~point.mapping.any())
         follow = xp.asarray(tests_first)
         counts = dict.fromkeys(("idle", "still", "rate", "tested", "wait"), zero)
         unset = dict.fromkeys(("grad_norm", "milestone", "restarted"), zero + xp.inf)
@@ -150,7 +150,7 @@ class Schedule(NamedTuple):
             still=xp.where(moved, 0, self.still + 1),
             rate=self.rate
             + (xp.where(lower, self.loss - point.loss, 0) / passes - self.rate) / 4,
-            settled=point.finite & (work <= AIM * scale),
+            settled=xp.where(point.finite & (work <= AIM * scale), self.settled + 1, 0),
         )
 
     def after_test(
@@ -190,7 +190,7 @@ class Schedule(NamedTuple):
         )
         return self.refreshed(progress)._replace(
             loss=xp.where(progress, point.loss, self.loss),
-            settled=xp.asarray(False),
+            settled=0 * self.settled,
             follow=follow,
             tested=passes,
             wait=xp.where(follow, self.wait, longer),
@@ -205,10 +205,14 @@ class Schedule(NamedTuple):
             still=xp.where(flag, 0, self.still),
         )
 
-    def is_due(self, passes: Array, budget: float, price: Array, policy: Policy) -> Array:
-        """Whether to test now."""
+    def is_due(
+        self, passes: Array, budget: float, price: Array, policy: Policy, wide: bool
+    ) -> Array:
+        """Whether to test now. A `wide` problem's test takes conjugate gradients."""
         since = passes - self.tested
-        ripe = (policy.final & ((self.idle >= _PATIENCE) | self.settled)) | self.exhausted
+        # Those may take a quarter of the budget, and so wait for more than a pause.
+        rests = self.settled >= _PATIENCE if wide else (self.idle >= _PATIENCE) | (self.settled > 0)
+        ripe = (policy.final & rests) | self.exhausted
         last_chance = (self.idle == _PATIENCE_TO_FAIL) | (self.still == _PATIENCE_TO_FAIL)
         # Epochs that have cost two tests without an end in sight may be the slower way.
         # For an optimizer that is not led, one test can name what holds it back.
