@@ -43,7 +43,10 @@ class StratifiedBatch:
 
     def each(self, for_each_row: BlockMean) -> PyTree:
         """A result for each row, stacked along the first axis."""
-        results = (batch.each(for_each_row) for batch in self.batches)
+        results = (
+            _if_counted(batch.each(for_each_row), counted)
+            for batch, counted in zip(self.batches, self.counted, strict=True)
+        )
         return jax.tree.map(lambda *parts: jnp.concatenate(parts), *results)
 
 
@@ -187,10 +190,13 @@ def _share(block_mean: BlockMean, part: float, counted: Any, batch: Batch) -> Py
 
 
 def _scaled(mean: PyTree, part: float, counted: Any) -> PyTree:
+    return _if_counted(optax.tree.scale(part, mean), counted)
+
+
+def _if_counted(tree: PyTree, counted: Any) -> PyTree:
     """A stratum with no weight has no row to stand in for those that are NaN."""
-    mean = optax.tree.scale(part, mean)
     return (
-        mean if counted is None else jax.tree.map(lambda x: jnp.where(counted, x, 0), mean)
+        tree if counted is None else jax.tree.map(lambda x: jnp.where(counted, x, 0), tree)
     )
 
 

@@ -26,7 +26,7 @@ def as_strata(data: PyTree, weights: Any, mesh: jax.sharding.Mesh | None) -> Str
             "Sparse matrices cannot be dealt over several hosts. Use one host's devices, "
             "or pass each row's columns and values as arrays, padded with zeros."
         )
-    data = conversion.map_named(_as_checked, data, "data")
+    data = conversion.map_named(as_checked, data, "data")
     size = conversion.count_rows(data)
     weights = None if weights is None else as_weights(weights, size)
     masked = not is_traced(weights)
@@ -53,7 +53,8 @@ def as_strata(data: PyTree, weights: Any, mesh: jax.sharding.Mesh | None) -> Str
     )
 
 
-def _as_checked(leaf: Any, name: str) -> Any:
+def as_checked(leaf: Any, name: str) -> Any:
+    """A dense or sparse array in the types that JAX keeps, with CSR for a matrix."""
     if not sparse.is_sparse(leaf):
         return conversion.as_array(leaf[:] if conversion.is_stored(leaf) else leaf, name)
     if is_traced(leaf):

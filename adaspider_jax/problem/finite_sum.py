@@ -23,7 +23,7 @@ from adaspider_jax.data.dealing import as_shards, mesh_of
 from adaspider_jax.data.sampling import seed_words
 from adaspider_jax.data.source import Batch, DataSource, with_stand_ins
 from adaspider_jax.data.sparse_rows import is_sparse_rows
-from adaspider_jax.data.stratifying import as_strata
+from adaspider_jax.data.stratifying import as_checked, as_strata
 from adaspider_jax.data.stream import Stream
 from adaspider_jax.data.table import Readings, Table
 from adaspider_jax.problem import regularizers, second_order
@@ -263,11 +263,8 @@ def _unless_unsound(block_mean: Any, loss: Loss, params: PyTree, batch: Batch) -
 
 
 def _as_rows(leaf: Any, name: str) -> Any:
-    if not sparse.is_sparse(leaf):
-        return conversion.as_array(leaf, name)
-    if is_traced(leaf):
-        return sparse.from_traced(leaf, name)
-    return sparse.padded(sparse.as_csr(leaf, name))
+    rows = as_checked(leaf, name)
+    return sparse.padded(rows) if sparse.is_sparse(leaf) and not is_traced(leaf) else rows
 
 
 def _value(loss: Loss, params: PyTree, batch: Batch) -> jax.Array:

@@ -1,7 +1,7 @@
 """Keeps NumPy's and SciPy's BLAS to one thread while a run is under way.
 
 After each product, BLAS's other threads spin on the cores that XLA needs for the next pass.
-Their number is a setting of the whole process, which the last run to end restores.
+Their number may be a setting of the whole process, so one thread at a time changes it.
 """
 
 import contextlib
@@ -19,43 +19,35 @@ from adaspider_jax.curvature import dense
 _FEW = 512
 
 
-class _Limit:
-    """Counts the threads that want the limit."""
-
-    def __init__(self) -> None:
-        self._lock, self._holders = threading.Lock(), set[int]()
-        self._limiter: Any = None
-
-    @contextlib.contextmanager
-    def held(self, wanted: bool) -> Iterator[None]:
-        before = threading.get_ident() in self._holders
-        try:
-            self._hold(wanted)
-            yield
-        finally:
-            self._hold(before)
-
-    def _hold(self, wanted: bool) -> None:
-        with self._lock:
-            (self._holders.add if wanted else self._holders.discard)(threading.get_ident())
-            if self._holders and self._limiter is None:
-                self._limiter = _libraries("scipy.linalg" in sys.modules).limit(limits=1)
-            elif not self._holders and self._limiter is not None:
-                self._limiter.restore_original_limits()
-                self._limiter = None
-
-
-_LIMIT = _Limit()
+_OWNER, _OWN = threading.Lock(), threading.local()
 
 
 def one_blas_thread(parameters: int) -> contextlib.AbstractContextManager[None]:
     """The limit, for a run on so many `parameters`, unless it may form a large matrix."""
-    return _LIMIT.held(not _FEW < parameters <= dense.LARGEST_MATRIX)
+    return _limited(not _FEW < parameters <= dense.LARGEST_MATRIX)
 
 
 def usual_blas_threads() -> contextlib.AbstractContextManager[None]:
     """Lifts this thread's limit, for the user's own code."""
-    return _LIMIT.held(False)
+    return _limited(False)
+
+
+@contextlib.contextmanager
+def _limited(wanted: bool) -> Iterator[None]:
+    before = hasattr(_OWN, "limit")
+    try:
+        _set(wanted)
+        yield
+    finally:
+        _set(before)
+
+
+def _set(wanted: bool) -> None:
+    if wanted and _OWNER.acquire(blocking=False):
+        _OWN.limit = _libraries("scipy.linalg" in sys.modules).limit(limits=1)
+    elif not wanted and hasattr(_OWN, "limit"):
+        vars(_OWN).pop("limit").restore_original_limits()
+        _OWNER.release()
 
 
 @functools.cache

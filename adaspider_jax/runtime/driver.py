@@ -185,7 +185,11 @@ class Driver:
         point = point if point.finite else known  # It may be on the edge of the domain.
         smooth = bool(run.schedule.tested and run.report.finding != Finding.KINK)
         matrix = smooth and rules.costs.needs_matrix(self._passes)
-        reached, report = rules.test(run, precisions.wide, point, matrix)
+        try:
+            reached, report = rules.test(run, precisions.wide, point, matrix)
+        except OutOfPassesError:
+            self._keep_lowest(state)
+            raise
         # A loss in 32 bits may only seem to be lower.
         if not leads and rules.policy.keeps(report) and rules.is_above_best(run, reached):
             run = run._replace(best=precisions.exact(run.best))
@@ -196,6 +200,14 @@ class Driver:
         if stopped and not state.wide and report.finding == Finding.GAIN:
             self._promote(state, reached if leads else point)
         self._mark(state)
+
+    def _keep_lowest(self, state: Ongoing) -> None:
+        """Adds the best point of a test that was cut short. A resumed run repeats it."""
+        lowest = self.precisions.wide.lowest
+        if self.rules.policy.leads and lowest and lowest.loss < state.run.best.loss:
+            self._update(state, state.run.note(lowest, self._passes))
+            shown = functools.partial(self.observe, state.records[-1], lowest)
+            self.precisions.first.hosts.share(shown)
 
     def _promote(self, state: Ongoing, exact: Point) -> None:
         """Has the optimizer go on in float64, from the point `exact`."""

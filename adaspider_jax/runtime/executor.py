@@ -58,6 +58,7 @@ class Executor(Objective):
         outline: The shapes and types in which it takes the parameters.
         exact: Whether the run has no higher precision.
         passes: Does the work on the rows.
+        lowest: The lowest finite point that it has evaluated.
     """
 
     def __init__(
@@ -84,6 +85,7 @@ class Executor(Objective):
         given = iter(jax.tree.leaves(layout.given))
         self._types = jax.tree.map(lambda x: x.update(dtype=next(given).dtype), outline)
         self._home = home_of(problem.source.resident)
+        self.lowest: Point | None = None
         self._last: tuple[Point, Evaluation] | None = None
         self._exits = contextlib.ExitStack()
 
@@ -128,6 +130,8 @@ class Executor(Objective):
         value, grad, aux = jax.tree.map(np.asarray, full)
         point = self.point(to_host(params), np.float64(value), to_host(grad), aux)
         self._last = point, full._replace(aux=None)
+        if (self.lowest is None or point.loss < self.lowest.loss) and point.finite:
+            self.lowest = point
         return point
 
     @in_own_precision

@@ -147,7 +147,8 @@ def minimize(
         def prepare(wide: bool) -> tuple[FiniteSum, PyTree, Precisions]:
             with enable_x64(wide):
                 problem = FiniteSum(loss, data, args, mesh=mesh, **options)
-            precisions = Precisions(problem, layout, frozen, (optimizer, batch_size, seed))
+            method = optimizer, batch_size, seed
+            precisions = Precisions(problem, layout, frozen, method, wide)
             if store:  # A checkpoint knows its call in JAX's own types.
                 _ = precisions.narrow
             return problem, parameters.convert((given, frozen)), precisions

@@ -63,10 +63,11 @@ class Precisions:
         layout: Layout,
         fixed: PyTree,
         method: tuple[optax.GradientTransformation | None, int | None, np.ndarray],
+        wide_first: bool = False,
     ) -> None:
         """`method` holds the arguments of a `Stepper`.
 
-        If `problem` was made with 64 bits, which are now off, float64 is tried first.
+        With `wide_first`, `problem` was made with 64 bits, and float64 is tried first.
         """
         self._problem, self._fixed, self._x64 = problem, fixed, x64_enabled()
         optimizer, batch_size, seed = method
@@ -74,7 +75,7 @@ class Precisions:
         self._steppers: dict[Executor, Stepper] = {}
         self._exits = contextlib.ExitStack()
         self._packs = optimizer is None and may_pack(layout.given)
-        self._wide_first = not (problem.narrowed or self._x64)
+        self._wide_first = wide_first and not self._x64
 
         first = self.wide if self._wide_first else self.narrow
         with enable_x64(first.x64):

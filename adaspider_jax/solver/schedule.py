@@ -211,7 +211,11 @@ class Schedule(NamedTuple):
         """Whether to test now. A `wide` problem's test takes conjugate gradients."""
         since = passes - self.tested
         # Those may take a quarter of the budget, and so wait for more than a pause.
-        rests = self.settled >= _PATIENCE if wide else (self.idle >= _PATIENCE) | (self.settled > 0)
+        rests = (
+            self.settled >= _PATIENCE
+            if wide
+            else (self.idle >= _PATIENCE) | (self.settled > 0)
+        )
         ripe = (policy.final & rests) | self.exhausted
         last_chance = (self.idle == _PATIENCE_TO_FAIL) | (self.still == _PATIENCE_TO_FAIL)
         # Epochs that have cost two tests without an end in sight may be the slower way.

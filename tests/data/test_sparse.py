@@ -253,3 +253,9 @@ def test_the_default_batch_follows_the_cost_of_a_step():
     assert batch_size(embedding, (5000, 8), ids) > 2000
     assert batch_size(embedding, (5000, 8), ids, asj.adaspider()) == 200
     assert batch_size(lambda w, x: jnp.sum((x @ w) ** 2), (50, 100), pixels) == 200
+
+
+def test_a_sparse_batch_is_checked_as_the_data_is():
+    problem = asj.FiniteSum(logistic, (CSR, Y))
+    with pytest.raises(ValueError, match=r"batch\[0\].*overflows"):
+        problem.oracle(W, batch=(CSR[:3].astype(float) * 1e300, Y[:3]))

@@ -194,3 +194,14 @@ def test_random_numbers_in_the_loss_stay_the_same():
     assert result.params == pytest.approx(
         float(jax.vmap(jax.random.normal)(keys).mean()), abs=1e-6
     )
+
+
+def test_a_small_default_call_traces_the_loss_once_and_in_float64():
+    seen = []
+
+    def loss(w, example):
+        seen.append(w.dtype)
+        return squares(w, example)
+
+    assert asj.minimize(loss, np.zeros(5), DATA).converged
+    assert seen == [np.float64]
