@@ -202,10 +202,11 @@ class Driver:
         self._mark(state)
 
     def _keep_lowest(self, state: Ongoing) -> None:
-        """Adds the best point of a test that was cut short. A resumed run repeats it."""
+        """Adds the best point of a test that was cut short."""
         lowest = self.precisions.wide.lowest
         if self.rules.policy.leads and lowest and lowest.loss < state.run.best.loss:
             self._update(state, state.run.note(lowest, self._passes))
+            self._mark(state)
             shown = functools.partial(self.observe, state.records[-1], lowest)
             self.precisions.first.hosts.share(shown)
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import jax
 
-PARTS = ["any_loss", "large", "small", "tables", "transformed", "sparse", "files", "epochs"]
+PARTS = ["any_loss", "large", "small", "tables", "features"]
+PARTS += ["transformed", "sparse", "files", "epochs"]
 
 
 def main():

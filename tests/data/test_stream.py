@@ -121,7 +121,9 @@ def test_weights_and_prox_give_the_result_in_memory(optimizer, tmp_path):
     np.testing.assert_array_equal(streamed.params == 0, held.params == 0)
 
 
-@OPTIMIZERS
+@pytest.mark.parametrize(
+    "optimizer", [asj.autospider(), asj.adaspider()], ids=["auto", "ada"]
+)
 @pytest.mark.slow
 def test_a_resumed_run_draws_the_same_buffers(optimizer, tmp_path):
     data, options = (memmap(tmp_path, X), Y), {"optimizer": optimizer}

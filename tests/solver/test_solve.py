@@ -28,7 +28,7 @@ CASES = {
     "default": {},
     "a tolerance": {"rtol": 1e-3},
     "a saddle": {"loss": two_wells},
-    "too few passes": {"max_passes": 4},
+    "too few passes": {"max_passes": 4, "optimizer": asj.autospider()},
     "weights and prox": {"weights": np.arange(200) % 3, "prox": asj.prox.l1(0.05)},
     "autospider": {"optimizer": asj.autospider()},
     "adaspider": {"optimizer": asj.adaspider(), "rtol": 1e-4, "batch_size": 7, "seed": 3},

@@ -81,7 +81,7 @@ def test_every_kind_of_moment_resumes_to_the_same_bits(name, tmp_path, monkeypat
         patch.setattr(Store, "write", lambda _, contents: saves.append(contents))
         whole = fit(checkpoint_dir=tmp_path, checkpoint_seconds=0, **RUNS[name])
     assert whole.converged
-    assert saves[-1].notes["wide"] == (name == "into float64")
+    assert saves[-1].notes["wide"] == (name != "autospider")
     # The first of each kind of moment (a step, a check, a test, in either precision), the
     # moment before it, and the end.
     kinds = [[x.notes["moved"], x.notes["wide"], *x.arrays["tested"]] for x in saves]
@@ -89,6 +89,13 @@ def test_every_kind_of_moment_resumes_to_the_same_bits(name, tmp_path, monkeypat
     for index in firsts | {i - 1 for i in firsts if i} | {len(saves) - 1}:
         write(Store(tmp_path / str(index)), saves[index])
         assert_same_bits(fit(checkpoint_dir=tmp_path / str(index), **RUNS[name]), whole)
+
+
+def test_the_answer_of_a_newton_run_that_was_cut_short_resumes_it(tmp_path):
+    with pytest.warns(asj.ConvergenceWarning):
+        short = fit(max_passes=4, checkpoint_dir=tmp_path)
+    assert short.loss < short.history.loss[0]
+    assert fit(params=short.params, checkpoint_dir=tmp_path).converged
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
